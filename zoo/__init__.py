@@ -1,0 +1,1 @@
+"""Bayesian neural networks and VAEs on Pyro, with interchangeable guides."""
