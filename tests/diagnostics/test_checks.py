@@ -1,0 +1,133 @@
+import numpy as np
+import pytest
+from scipy.special import softmax
+from scipy.stats import norm
+
+from zoo.diagnostics import Check, Diagnosis, checks, scores
+
+GOOD, BAD = Check("good", True, "Fine."), Check("bad", np.False_, "Try again.")
+SKIPPED = checks.skipped("skipped", "Does not apply.")
+NOTE = Check("loo", False, "High k.", decisive=False)
+
+
+def pass_rate(make_check, runs=100):
+    return np.mean([make_check(np.random.default_rng(seed)).passed for seed in range(runs)])
+
+
+@pytest.mark.parametrize(
+    ("given", "ok"),
+    [
+        ([GOOD, SKIPPED, NOTE], True),
+        ([GOOD, BAD], False),
+        ([SKIPPED], False),
+        ([Check("loo", True, "", decisive=False)], False),
+        ([], False),
+    ],
+)
+def test_ok_needs_a_pass_and_no_failure(given, ok):
+    assert Diagnosis(given).ok is ok
+
+
+def test_diagnosis_prints_and_looks_up():
+    diagnosis = Diagnosis([GOOD, BAD, SKIPPED, NOTE])
+    assert str(diagnosis).splitlines() == [
+        "Diagnosis: not ok (bad)",
+        "  pass  good     Fine.",
+        "  FAIL  bad      Try again.",
+        "  n/a   skipped  Does not apply.",
+        "  note  loo      High k.",
+    ]
+    assert diagnosis["bad"].passed is False
+    assert "loo" in diagnosis and "other" not in diagnosis
+    with pytest.raises(KeyError, match="good"):
+        diagnosis["other"]
+
+
+T = np.linspace(0, 1, 2000)
+
+
+@pytest.mark.parametrize(
+    ("curve", "sound"),
+    [
+        (1 + 3 * np.exp(-20 * T), True),
+        (np.ones_like(T), True),
+        (-0.5 * np.log(T + 0.002), True),
+        (np.exp(-20 * T) - 2 * (T > 0.6), True),
+        (np.exp(-20 * T) + 2 * (T > 0.6), True),
+        (np.exp(-20 * T) - 5 * (T - 0.8).clip(0), True),
+        (3 - 2 * T, False),
+        (3 - 2 * (T + np.sin(np.pi * T) / np.pi), False),
+        (1 + 3 * np.exp(-20 * T[:20]), False),
+        (np.where(T < 0.5, 1, np.nan), False),
+    ],
+    ids=[
+        *["plateau", "flat", "slowing", "kl-lowered", "kl-raised", "gain-from-decay"],
+        *["straight", "straight-under-decay", "20-steps", "diverged"],
+    ],
+)
+def test_convergence(curve, sound):
+    rate = pass_rate(lambda rng: checks.convergence(curve + rng.normal(0, 0.2, len(curve))))
+    assert abs(rate - sound) <= 0.03
+
+
+@pytest.mark.parametrize(
+    ("rows", "error", "sound"),
+    [
+        (20, 1, True),
+        (300, 1, True),
+        (50_000, 1.05, True),
+        (30, 10, False),
+        (30, 0.1, False),
+        (500, 1.5, False),
+    ],
+)
+def test_interval_calibration(rows, error, sound):
+    rate = pass_rate(lambda rng: checks.interval_calibration(norm.cdf(rng.normal(0, error, rows))))
+    assert abs(rate - sound) <= 0.03
+
+
+def test_interval_calibration_reports_the_faulty_outcome():
+    even = (np.arange(200) + 0.5) / 200
+    assert checks.interval_calibration(np.append(even, np.nan)).value == 0.9
+    check = checks.interval_calibration(np.column_stack([even, 0.4 + even / 5]))
+    assert check.value == 1 and "too wide for outcome 2" in check.message
+    assert "too narrow" in checks.interval_calibration(even / 10).message
+
+
+@pytest.mark.parametrize(
+    ("rows", "sharpen", "word"),
+    [(30, 1, None), (2000, 1, None), (300, 4, "Overconfident"), (300, 0.2, "Underconfident")],
+)
+def test_class_calibration(rows, sharpen, word):
+    def check(rng):
+        logits = rng.normal(0, 2, (rows, 4))
+        codes = (logits + rng.gumbel(size=logits.shape)).argmax(axis=1)
+        return checks.class_calibration(softmax(sharpen * logits, axis=1), codes)
+
+    assert abs(pass_rate(check) - (word is None)) <= 0.03
+    assert (word or "ECE") in check(np.random.default_rng(0)).message
+
+
+@pytest.mark.parametrize(("gap", "sound"), [(0, True), (3, True), (40, False)])
+def test_generalisation_ignores_a_wild_row(gap, sound):
+    def check(rng):
+        heldout = np.append(rng.normal(-100 - gap, 20, 60), -np.inf)
+        return checks.generalisation(rng.normal(-100, 20, 500), heldout)
+
+    assert abs(pass_rate(check) - sound) <= 0.03
+
+
+def test_too_little_evidence_is_no_pass():
+    few = np.full(3, 0.5)
+    assert checks.convergence(np.array([])).passed is None
+    assert checks.interval_calibration(few).passed is None
+    assert checks.interval_calibration(np.array([])).passed is None
+    assert checks.class_calibration(np.full((3, 2), 0.5), np.zeros(3, int)).passed is None
+    assert checks.generalisation(np.ones(100), few).passed is None
+
+
+def test_scores_by_hand():
+    probs, codes = np.array([[0.9, 0.1], [0.9, 0.1], [0.3, 0.7], [0, 1]]), np.array([0, 1, 1, 1])
+    assert scores.expected_calibration_error(probs, codes) == pytest.approx((2 * 0.4 + 0.3) / 4)
+    assert scores.expected_calibration_error(probs, codes, bins=1) == pytest.approx(0.875 - 0.75)
+    assert scores.brier(probs, codes) == pytest.approx((0.02 + 1.62 + 0.18) / 4)
