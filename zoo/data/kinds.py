@@ -1,0 +1,111 @@
+"""Deciding what a training column is, and whether a model can learn from it."""
+
+import re
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.cells import present
+from zoo.data.column import Column, Kind
+from zoo.data.converting import convert, counts, floats, natural
+from zoo.data.dates import is_date, to_dates
+from zoo.data.messages import listing, notify
+from zoo.data.numerals import is_code, readings
+
+FEW = 20  # Up to this many distinct whole numbers may be class codes.
+_MOST_CATEGORIES = 1000
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|row|unnamed: \d+"
+    r"|(row|sample|record|serial|case|customer|order|account|invoice)[\W_]*(number|num|no|nr)\.?)"
+    r"|.*[a-z](Id|ID)"
+)
+
+
+def settle(
+    series: pd.Series, declared: Kind | None, *, modelled: bool, outcome: bool = False
+) -> tuple[pd.Series, Kind]:
+    """The column's kind, and the column converted to it.
+
+    A `modelled` column gets a likelihood, so 0 and 1 are classes. In an `outcome`, a few whole
+    numbers written as text are classes too.
+    """
+    series = natural(series)
+    kind = declared or _kind(series, outcome)
+    if kind != "category":
+        series = convert(series, kind, lenient=declared is not None)
+    if kind == "number" and modelled and not declared:
+        values = floats(series)
+        if ((values == 0) | (values == 1) | np.isnan(values)).all():
+            kind = "category"
+    return series, kind
+
+
+def _kind(series: pd.Series, outcome: bool) -> Kind:
+    if series.dtype.kind in "iufmM":
+        return "date" if series.dtype.kind == "M" else "number"
+    if series.dtype.kind == "b" or isinstance(series.dtype, pd.CategoricalDtype):
+        return "category"
+    texts = present(series)
+    distinct = texts.drop_duplicates()
+    if distinct.empty or is_code(distinct):
+        return "category"
+    values = next(iter(readings(distinct).values()))
+    kind: Kind = "number"
+    fits = ~np.isnan(values)
+    if fits.all():
+        coded = outcome and len(distinct) <= FEW and (values == np.rint(values)).all()
+        return "category" if coded else "number"
+    if (dated := np.array([is_date(text) for text in distinct])).sum() > fits.sum():
+        kind, fits = "date", dated
+        if fits.all() and to_dates(distinct).notna().all():
+            return kind
+    strays = distinct[~fits]
+    rows = texts.isin(strays).sum()
+    if fits.sum() <= len(strays) and rows >= len(texts) / 2:
+        return "category"
+    # A few strays among many values are mistakes, which converting will name.
+    if len(strays) <= max(3, len(distinct) / 10) and (fits.sum() > 10 or rows == len(strays)):
+        return kind
+    if not _text_fault(counts(series)):
+        notify(
+            f"Column {series.name!r} mixes {kind}s with {listing(strays, 3)}, so it is treated as "
+            f"categories. types={{{series.name!r}: {kind!r}}} makes gaps of the others."
+        )
+    return "category"
+
+
+def _text_fault(seen: dict) -> str | None:
+    rows, distinct = sum(seen.values()), len(seen)
+    once = sum(count == 1 for count in seen.values())
+    words = sum(len(str(value).split()) for value in seen)
+    if distinct > 3 and words >= 4 * distinct and once >= 0.3 * distinct:
+        return "free text"
+    if (distinct > 10 and distinct > rows / 2) or distinct == rows > 5:
+        return "identifier"
+    return f"{distinct:,} categories" if distinct > _MOST_CATEGORIES else None
+
+
+def text_fault(series: pd.Series) -> str | None:
+    """Why a column of text is no set of categories, if it is not."""
+    chosen = series.dtype.kind in "biuf" or isinstance(series.dtype, pd.CategoricalDtype)
+    return None if chosen else _text_fault(counts(series))
+
+
+def is_constant(column: Column) -> bool:
+    return column.low == column.high
+
+
+def is_numbered(series: pd.Series, column: Column) -> bool:
+    """Whether whole numbers only name their rows. Values alone cannot tell: years count too."""
+    if not column.whole or not _IDENTIFIER.fullmatch(column.name.strip()):
+        return False
+    return series.nunique() > min(FEW, len(series) - 1)
+
+
+def looks_coded(series: pd.Series, column: Column) -> bool:
+    """Whether an outcome is a short, full run of whole numbers from 0 or 1, or is -1 and 1."""
+    if not column.whole or column.low not in (-1, 0, 1) or column.high > FEW:
+        return False
+    distinct = series.nunique()
+    run = distinct == column.high - column.low + 1 or distinct == 2
+    return run and len(series) >= 3 * distinct

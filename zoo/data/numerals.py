@@ -1,0 +1,100 @@
+"""Text to numbers, under either decimal mark."""
+
+import re
+import unicodedata
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.messages import cell
+from zoo.errors import DataError
+
+
+def _grammar(decimal: str, group: str) -> re.Pattern[str]:
+    grouped = rf"[1-9]\d{{0,2}}([{group} '’])(?:\d{{2,3}}\1)*\d{{3}}"
+    digits = rf"(?:(?:{grouped}|\d+)(?:[{decimal}]\d*)?|[{decimal}]\d+)"
+    return re.compile(rf"[-+]?(?:{digits}(?:e[-+]?\d+)?|inf|infinity)", re.IGNORECASE | re.ASCII)
+
+
+_GRAMMARS = {".": _grammar(".", ","), ",": _grammar(",", ".")}
+_PLAIN = {
+    ".": str.maketrans("", "", ", '’"),
+    ",": str.maketrans(",", ".", ". '’"),
+}
+_UNIT = re.compile(r"[$€£¥₹%]")
+
+
+def _normal(text: str) -> str:
+    if text.isascii() or any(unicodedata.category(char) == "No" for char in text):
+        return text  # Compatibility folding would turn 10² into 102.
+    return unicodedata.normalize("NFKC", text).replace("−", "-")
+
+
+def number(text: str, decimal: str = ".") -> float:
+    """The number that `text` spells, or NaN."""
+    text = _normal(text)
+    return float(text.translate(_PLAIN[decimal])) if _GRAMMARS[decimal].fullmatch(text) else np.nan
+
+
+def is_number(text: str) -> bool:
+    return any(not np.isnan(number(text, mark)) for mark in _GRAMMARS)
+
+
+def readings(texts: pd.Series) -> dict[str, np.ndarray]:
+    """The cells' values under each decimal mark that explains the most of them."""
+    cells = texts.tolist()
+    joined = "".join(cells)
+    if re.fullmatch(r"[-+.0-9eE]*", joined):
+        try:
+            plain = np.array(cells, dtype=float)
+        except ValueError:
+            pass
+        else:
+            if "." not in joined:
+                return {".": plain, ",": plain}
+            if not all(_GRAMMARS[","].fullmatch(text) for text in cells):
+                return {".": plain}
+    units = set(_UNIT.findall(joined))
+    if len(units) == 1 and joined.count(unit := units.pop()) == len(cells):
+        cells = [text.replace(unit, "", 1).strip() for text in cells]
+    distinct = set(cells)
+    found = {}
+    for mark in _GRAMMARS:
+        values = {text: number(text, mark) for text in distinct}
+        found[mark] = np.array([values[text] for text in cells], dtype=float)
+    fewest = min(np.isnan(values).sum() for values in found.values())
+    return {mark: values for mark, values in found.items() if np.isnan(values).sum() == fewest}
+
+
+def shown_marks(columns: Iterable[dict[str, np.ndarray]]) -> set[str]:
+    """The decimal marks that some column of numbers can only be read with."""
+    settled = (found for found in columns if len(found) == 1)
+    return {mark for found in settled for mark in found if not np.isnan(found[mark]).any()}
+
+
+def choose(texts: pd.Series, found: dict[str, np.ndarray], decimal: str | None) -> np.ndarray:
+    """Pick among `readings`. Where they differ, `decimal` must settle it."""
+    if len(found) == 1:
+        return next(iter(found.values()))
+    if decimal:
+        return found[decimal]
+    point, comma = found["."], found[","]
+    differ = (point != comma) & ~(np.isnan(point) & np.isnan(comma))
+    if differ.any():
+        raise DataError(
+            f"{cell(texts, differ)}, whose value depends on the decimal mark. "
+            'Say which it is with zoo.read(path, decimal=".") or decimal=",".'
+        )
+    return point
+
+
+def to_numbers(texts: pd.Series) -> np.ndarray:
+    """Numbers from text with no file around it: a point is a decimal point, as in Python."""
+    return choose(texts, readings(texts), None if "," in "".join(texts.tolist()) else ".")
+
+
+def is_code(texts: pd.Series) -> bool:
+    """Whether the cells are digits with leading zeros, as postcodes are."""
+    cells = texts.tolist()
+    return all(map(str.isdigit, cells)) and any(len(t) > 1 and t[0] == "0" for t in cells)

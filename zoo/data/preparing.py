@@ -1,0 +1,139 @@
+"""From the arguments of a fit to its schema and its training rows."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any, get_args
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.cells import declared_labels
+from zoo.data.column import Kind
+from zoo.data.describing import describe_outcomes, describe_table, settle_outcomes
+from zoo.data.folders import LabelledImages
+from zoo.data.images import Images
+from zoo.data.messages import LINE, notify
+from zoo.data.reading import several
+from zoo.data.schema import Codec, Schema, check_lengths
+from zoo.data.sources import is_images, is_numeric, named, native
+from zoo.data.spelling import fold, require
+from zoo.data.table import Table
+from zoo.errors import DataError
+
+
+def prepare(
+    data: Any,
+    y: Any = None,
+    *,
+    target: str | int | Iterable[str | int] | None = None,
+    drop: str | int | Iterable[str | int] = (),
+    types: Mapping[Any, str] | None = None,
+    standardize: bool = True,
+    latent: bool = False,
+    classes: bool | None = None,
+) -> tuple[Schema, Any, Any]:
+    """Describe training data. Returns the schema, and the inputs and outcomes for its codecs.
+
+    With no outcome, a `latent` model's outcomes are all of the data and its inputs are None.
+    `classes` makes outcomes classes (True) or numbers (False) whatever they look like.
+    """
+    targets, dropped, declared = several(target), several(drop), _checked(types or {})
+    labelled = {fold(name) for name, kind in declared.items() if kind == "category"}
+    labelled |= set(map(fold, targets)) if classes else set()
+    data = native(data, lambda name: fold(name) in labelled | set(map(fold, dropped)))
+    if y is not None and targets:
+        raise DataError("Give the outcome as y or as target, not both.")
+    if isinstance(data, LabelledImages):
+        if y is None and not latent:
+            y, classes = data.labels, classes is not False
+        data = data.images
+    if y is None and not targets and not latent:
+        raise DataError("There is no outcome to learn. Give y (values) or target (column names).")
+    pictured = is_images(data)
+    if pictured and (targets or dropped):
+        raise DataError("Images have no columns for target or drop to name. Give labels as y.")
+    x = data if pictured else named(data, "x")
+    _check_size(x)
+    names = [] if pictured else list(x.columns)
+    if not pictured and x.index.name == LINE:
+        x = x.assign(**{n: declared_labels(x[n]) for n in names if fold(n) in labelled})
+    targets = list(dict.fromkeys(_columns(targets, names, data, "named as the target")))
+    dropped = [n for n in _columns(dropped, names, data, "named in drop") if n not in targets]
+    given = data if y is None else native(y)
+    out = x[targets] if targets else None if y is None else _outcomes(given, data)
+    known = names + (list(out.columns) if isinstance(out, pd.DataFrame) else [])
+    kinds = dict(
+        zip(_columns(declared, known, data, "named in types"), declared.values(), strict=True)
+    )
+
+    outcomes: Codec | None = None
+    if isinstance(out, pd.DataFrame):
+        check_lengths(len(x), len(out))
+        out, settled, kept = settle_outcomes(out, kinds, classes, pictured)
+        if not kept.all():
+            notify(f"Left out {(~kept).sum()} of {len(kept)} rows that have no outcome.")
+            x, out = x[kept], out[kept]
+            _check_size(x)
+        outcomes = Table(describe_outcomes(out, settled, kinds, classes, standardize))
+        outcomes = replace(outcomes, form=_form(given))
+    elif out is not None:
+        check_lengths(len(x), len(out))
+        outcomes = Images.of(out)
+
+    rest: Codec
+    if pictured:
+        rest = Images.of(x)
+    else:
+        offered = [name for name in names if name not in {*targets, *dropped}]
+        modelled, plain = outcomes is None, is_numeric(data)
+        x, columns = describe_table(x, offered, kinds, standardize, modelled, plain)
+        wider = (offered, [name for name in names if name not in targets], names)
+        layouts = dict.fromkeys(tuple(layout) for layout in wider if len(layout) > len(columns))
+        rest = Table(columns, tuple(layouts), _form(data))
+        if plain and all(column.kind != "date" for column in columns):
+            x = x.to_numpy()
+    if outcomes is None:
+        return Schema(None, rest), None, x
+    return Schema(rest, outcomes, tuple(targets)), x, out
+
+
+def _checked(types: Mapping[Any, Any]) -> dict[Any, Kind]:
+    for name, kind in types.items():
+        if kind not in get_args(Kind):
+            raise DataError(f"types[{name!r}] is {kind!r}. Use 'number', 'category' or 'date'.")
+    return dict(types)
+
+
+def _check_size(rows: Any) -> None:
+    if len(rows) == 1:
+        raise DataError("The data has a single row (1 sample). Fitting needs at least two.")
+    if not rows.size:
+        raise DataError(f"The data is empty: its shape is {rows.shape}. Fitting needs two rows.")
+
+
+def _columns(wanted: Iterable[Any], names: list[str], data: Any, purpose: str) -> list[str]:
+    """The columns that an option names. An array's can be named by position."""
+    width = data.shape[1] if isinstance(data, np.ndarray) and data.ndim == 2 else 0
+    spelled = [
+        names[name] if isinstance(name, int | np.integer) and -width <= name < width else name
+        for name in wanted
+    ]
+    return require(spelled, names, purpose)
+
+
+def _outcomes(y: Any, data: Any) -> Any:
+    if isinstance(y, LabelledImages):
+        return y.images
+    if isinstance(y, pd.Series | pd.DataFrame) and isinstance(data, pd.Series | pd.DataFrame):
+        ours, theirs = data.index, y.index
+        if ours.name != LINE and not ours.equals(theirs) and set(ours) == set(theirs):
+            notify("y has the data's index in another order. Rows are paired by position.")
+    return y if is_images(y) else named(y, "y")
+
+
+def _form(data: Any) -> Any:
+    if isinstance(data, pd.DataFrame):
+        return "numbered" if data.columns.inferred_type == "integer" else "frame"
+    if isinstance(data, pd.Series) and data.name is not None:
+        return "frame"
+    return "array" if is_numeric(data) else "unnamed"

@@ -1,0 +1,146 @@
+"""Reading a file or a folder into a frame or an array."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.cells import typed
+from zoo.data.folders import SUFFIXES, LabelledImages, read_images
+from zoo.data.grids import sheet_grid, text_grid
+from zoo.data.layout import table_in
+from zoo.data.messages import LINE, listing
+from zoo.data.spelling import fold, require
+from zoo.errors import DataError
+
+Loaded = pd.DataFrame | np.ndarray | LabelledImages
+_TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    sep: str | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    encoding: str | None = None,
+    header: int | bool | None = None,
+    footer: int | None = None,
+    missing: str | Iterable[object] = (),
+    text: str | Iterable[str] = (),
+    sheet: str | None = None,
+    key: str | None = None,
+    size: tuple[int, int] | None = None,
+) -> Any:
+    """Read a table as a DataFrame, and .npy, .npz or a folder of images as an array.
+
+    A folder of class folders gives `LabelledImages`. Options left out are worked out from the
+    file, and where it could mean two things a `DataError` names the one that settles it.
+
+    Args:
+        sep: The character between cells.
+        decimal: "." or ",". The other one may group thousands.
+        dayfirst: Whether 01/02/2024 is the first of February.
+        encoding: The text encoding, if not UTF-8.
+        header: The line with the column names, counting from 1, or False if there is none.
+        footer: How many rows to skip at the end.
+        missing: More spellings of a gap, such as "unknown" or -999.
+        text: Columns to keep as written, in which only an empty cell is a gap.
+        sheet: The name of an Excel worksheet.
+        key: The array to take from an .npz file.
+        size: The (height, width) to resize images to.
+    """
+    if decimal not in (None, ".", ","):
+        raise DataError(f'decimal must be "." or ",", not {decimal!r}.')
+    kept = several(text)
+    folded = set(map(fold, kept))
+    data = load(
+        path,
+        lambda name: fold(name) in folded,
+        sep=sep,
+        encoding=encoding,
+        header=header,
+        footer=footer,
+        sheet=sheet,
+        key=key,
+        size=size,
+        decimal=decimal,
+        dayfirst=dayfirst,
+        missing=[str(gap) for gap in several(missing)],
+    )
+    if isinstance(data, pd.DataFrame) and data.index.name == LINE:
+        require(kept, list(data.columns), "named in text=")
+        return data.reset_index(drop=True)
+    return data
+
+
+def several(names: Any) -> list[Any]:
+    """An option that takes nothing, one value or many, as a list."""
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def check_names(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"Duplicate column names: {listing(repeated)}. Give each its own name.")
+
+
+def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool], **options: Any) -> Loaded:
+    """`read`, with rows indexed by line number and the `verbatim` columns left as text."""
+    path = Path(source).expanduser()
+    try:
+        if not path.exists():
+            raise DataError(f"There is no file or folder {path}. Check the path.")
+        return _load(path, verbatim, options.get)
+    except DataError:
+        raise
+    except ImportError as error:
+        raise DataError(f"To read {path}, pip install 'pyro-zoo[files]'.") from error
+    except (OSError, ValueError, KeyError, EOFError, BadZipFile, ParseError) as error:
+        reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
+        raise DataError(f"Cannot read {path}: {reason}. Check it or save it again.") from error
+
+
+def _load(path: Path, verbatim: Callable[[str], bool], option: Callable[[str], Any]) -> Loaded:
+    suffix = path.suffix.lower()
+    if suffix in SUFFIXES or (path.is_dir() and suffix != ".parquet"):
+        return read_images(path, option("size"))
+    if suffix in (".npy", ".npz"):
+        return _array(path, option("key"))
+    if suffix in (".parquet", ".pq"):
+        return pd.read_parquet(path)
+    if suffix in (".xlsx", ".xlsm"):
+        grid, sep = sheet_grid(path, option("sheet")), None
+    elif suffix in _TEXT or option("sep"):
+        grid, sep = text_grid(path, option("sep"), option("encoding"))
+    else:
+        raise DataError(
+            f"Cannot read {path}: {suffix} files are not supported. "
+            "Save it as .csv, .tsv, .xlsx, .parquet, .npy or .npz."
+        )
+    frame = table_in(grid, option("header"), option("footer"))
+    check_names(frame.columns)
+    style = {name: option(name) for name in ("decimal", "dayfirst", "missing")}
+    return typed(frame, verbatim, sep=sep, **style)
+
+
+def _array(path: Path, key: str | None) -> np.ndarray:
+    with path.open("rb") as file:
+        stored = np.load(file, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return stored
+        if key is None and len(stored.files) == 1:
+            key = stored.files[0]
+        if key is None or key not in stored.files:
+            raise DataError(
+                f"{path} holds the arrays {listing(stored.files)}. "
+                "Choose one of them with zoo.read(path, key=...)."
+            )
+        return stored[key]

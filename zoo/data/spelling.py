@@ -1,0 +1,94 @@
+"""How gaps, labels and column names are spelled, and when two spellings mean the same."""
+
+import difflib
+import math
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import numpy as np
+
+from zoo.data.messages import listing
+from zoo.errors import DataError
+
+Label = str | int | float | bool
+
+GAPS = frozenset(
+    {"", "?", "NA", "N/A", "n/a", "NaN", "nan", "NaT", "NULL", "null", "<NA>", "\\N"}
+    | {"#N/A", "#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!"}
+)
+# Among numbers and dates these are gaps too, but among labels "None" and "-" are answers.
+_BLANKS = {gap.lower() for gap in GAPS} | {"none", "missing", "n.a.", "-", "--", "–", "—", "."}
+
+
+def tidy(text: str) -> str:
+    return unicodedata.normalize("NFC", text.strip())
+
+
+def is_blank(text: str) -> bool:
+    """Whether `text` spells a gap in a column of numbers or dates."""
+    return text.lower() in _BLANKS
+
+
+def escape(text: str) -> str:
+    """Put an apostrophe before what would be taken for a formula or a gap."""
+    bare = text.lstrip("'")
+    risky = bare.lstrip().startswith(("=", "+", "-", "@")) or (bare and bare in GAPS)
+    return f"'{text}" if risky else text
+
+
+def unescape(text: str) -> str:
+    return text[1:] if text.startswith("'") and escape(text[1:]) == text else text
+
+
+def label(value: Any) -> Label:
+    """The plain Python value that stands for a class. JSON holds it exactly."""
+    if isinstance(value, np.number | np.bool_):
+        # Through text, so that float32 0.1 is the label 0.1.
+        value = float(str(value)) if isinstance(value, np.floating) else value.item()
+    if isinstance(value, float) and math.isfinite(value):
+        return int(value) if value.is_integer() else value
+    if type(value) in (bool, int):
+        return value
+    return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
+
+
+def meaning(value: Label) -> object:
+    """What a label is however it was parsed: "01", 1, 1.0, True and "TRUE" are all one."""
+    text = str(value)
+    text = {"true": "1", "false": "0"}.get(text.lower(), text)
+    try:
+        return Decimal(text) if re.fullmatch(r"[-+.\deE]+", text) else text
+    except InvalidOperation:
+        return text
+
+
+def fold(name: object) -> str:
+    return tidy(str(name)).casefold()
+
+
+def find(wanted: Iterable[object], names: Sequence[str]) -> list[str | None]:
+    """Each wanted name as `names` spells it, forgiving case and spaces where that is safe."""
+    exact, asked = set(names), [str(name) for name in wanted]
+    loose: dict[str, str | None] = {}
+    for name in exact.difference(asked):
+        loose[fold(name)] = None if fold(name) in loose else name
+    return [name if name in exact else loose.pop(fold(name), None) for name in asked]
+
+
+def require(wanted: Sequence[object], names: Sequence[str], purpose: str) -> list[str]:
+    """Like `find`, but name what is absent and what may have been meant."""
+    found = find(wanted, names)
+    absent = [str(name) for name, match in zip(wanted, found, strict=True) if match is None]
+    if absent:
+        spare = {fold(name): name for name in names if name not in found}
+        asked = fold(absent[0])
+        close = difflib.get_close_matches(asked, spare) or [n for n in spare if asked in n]
+        hint = f" Did you mean {listing(spare[name] for name in close)}?" if close else ""
+        raise DataError(
+            f"The data has no column {listing(absent)}, {purpose}.{hint} "
+            f"Its columns are {listing(names, 30)}."
+        )
+    return [name for name in found if name is not None]

@@ -1,0 +1,84 @@
+"""Writing tables so that a spreadsheet runs no label as a formula."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Any, TextIO
+
+import pandas as pd
+
+from zoo.data.spelling import escape
+from zoo.errors import DataError
+from zoo.files import replacing
+
+_SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+
+
+def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> None:
+    """Write `frame` without its index: CSV to standard output, or a file by its suffix."""
+    if path is None:
+        _delimited(frame, sys.stdout, ",")
+        return
+    suffix = Path(path).suffix.lower()
+    if suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
+        raise DataError(f"Cannot write a table to {path}. Use .csv, .tsv, .parquet or .xlsx.")
+    try:
+        with replacing(path) as scratch:
+            if suffix == ".parquet":
+                frame.rename(columns=str).to_parquet(scratch, index=False)
+            elif suffix == ".xlsx":
+                _workbook(frame, scratch)
+            else:
+                _delimited(frame, scratch, "," if suffix == ".csv" else "\t")
+    except ImportError as error:
+        raise DataError(f"To write {path}, pip install 'pyro-zoo[files]'.") from error
+    except OSError as error:
+        raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
+
+
+def _escaped(value: Any) -> Any:
+    return escape(value) if isinstance(value, str) else value
+
+
+def _printable(column: pd.Series) -> pd.Series:
+    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() and column.abs().max() < 1e15:
+        return column.astype("Int64")
+    if column.dtype.kind in "biufmM":
+        return column
+    return pd.Series([_escaped(value) for value in column], column.index, dtype=object)
+
+
+def _delimited(frame: pd.DataFrame, sink: Path | TextIO, sep: str) -> None:
+    rows = frame.reset_index(drop=True)
+    printed = pd.DataFrame({at: _printable(column) for at, (_, column) in enumerate(rows.items())})
+    printed.to_csv(
+        sink,
+        sep=sep,
+        index=False,
+        header=[_escaped(name) for name in frame.columns],
+        # A row of bare separators would be skipped on the way back in.
+        na_rep="NA" if rows.isna().all(axis=1).any() else "",
+        lineterminator="\n",
+    )
+
+
+def _workbook(frame: pd.DataFrame, path: Path) -> None:
+    import openpyxl
+    from openpyxl.cell.cell import ILLEGAL_CHARACTERS_RE
+
+    if len(frame) >= _SHEET_ROWS or frame.shape[1] > _SHEET_COLUMNS:
+        raise DataError(f"A worksheet cannot hold {frame.shape} cells. Use .csv or .parquet.")
+    book = openpyxl.Workbook()
+    sheet = book.worksheets[0]
+    for row, values in enumerate([frame.columns, *frame.itertuples(index=False, name=None)], 1):
+        for at, value in enumerate(values, 1):
+            if pd.isna(value):
+                continue
+            if getattr(value, "tzinfo", None):
+                value = value.isoformat()
+            if isinstance(value, str):
+                cell = sheet.cell(row, at, ILLEGAL_CHARACTERS_RE.sub(" ", value))
+                cell.data_type, cell.quotePrefix = "s", escape(value) != value
+            else:
+                sheet.cell(row, at, value)
+    book.save(path)
