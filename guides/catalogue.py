@@ -1,0 +1,144 @@
+"""Guides by name, and one way to build any of them for a model."""
+
+import difflib
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pyro.infer import autoguide
+from pyro.nn import PyroModule
+
+from guides.base import SiteGuide
+from guides.dropout import BernoulliDropout
+from guides.flow import NarrowIAF
+from guides.laplace import GaussNewtonLaplace
+from guides.mean_field import MeanFieldNormal
+from guides.sites import Amortised, Program, init_like_network
+
+GuideLike = str | type | partial[Any]
+
+
+@dataclass(frozen=True)
+class Entry:
+    family: type
+    summary: str
+    parameters: Callable[[int], int]
+    """How many numbers it holds for a given number of weights."""
+    has_density: bool = True
+    """Whether training maximises a bound on the evidence."""
+
+
+def _rank(weights: int) -> int:
+    return min(20, round(weights**0.5))
+
+
+CATALOGUE = {
+    "mean-field": Entry(MeanFieldNormal, "independent Normals, noise per row", lambda n: 2 * n),
+    "dropout": Entry(BernoulliDropout, "Bernoulli masks on input units", lambda n: n, False),
+    "map": Entry(autoguide.AutoDelta, "a single point: no weight uncertainty", lambda n: n, False),
+    "auto-normal": Entry(autoguide.AutoNormal, "independent Normals, by site", lambda n: 2 * n),
+    "auto-diagonal": Entry(autoguide.AutoDiagonalNormal, "one diagonal Normal", lambda n: 2 * n),
+    "low-rank": Entry(
+        autoguide.AutoLowRankMultivariateNormal,
+        "a Normal with low-rank plus diagonal covariance",
+        lambda n: n * (2 + _rank(n)),
+    ),
+    "full-rank": Entry(
+        autoguide.AutoMultivariateNormal, "a Normal with full covariance", lambda n: n * (n + 2)
+    ),
+    "iaf": Entry(NarrowIAF, "an inverse autoregressive flow", lambda n: 100 * n),
+    "laplace-approximation": Entry(
+        GaussNewtonLaplace, "a Normal from the curvature at the mode", lambda n: n * (n + 1), False
+    ),
+}
+
+# Pyro's own classes that do not work on a network as they stand.
+_STAND_INS = {
+    autoguide.AutoIAFNormal: NarrowIAF,
+    autoguide.AutoLaplaceApproximation: GaussNewtonLaplace,
+}
+
+
+def names() -> list[str]:
+    """The guides that can be asked for by name."""
+    return list(CATALOGUE)
+
+
+def describe(name: str) -> str:
+    """One line on a named guide."""
+    return Choice.of(name).entry.summary
+
+
+class WithEncoder(PyroModule):
+    """Any guide over a model's shared sites, followed by the model's encoder."""
+
+    def __init__(self, shared: Any, local_guide: Program) -> None:
+        super().__init__()
+        self.shared, self._local_guide = shared, local_guide
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        values = self.shared(*args, **kwargs)
+        self._local_guide(*args, **kwargs)
+        return values
+
+
+@dataclass(frozen=True)
+class Choice:
+    """A guide class with the options that the user gave it."""
+
+    family: type
+    options: dict[str, Any]
+
+    @classmethod
+    def of(cls, guide: GuideLike) -> "Choice":
+        if isinstance(guide, str):
+            if guide not in CATALOGUE:
+                close = difflib.get_close_matches(guide, CATALOGUE, 1)
+                hint = f" Did you mean {close[0]!r}?" if close else ""
+                raise ValueError(
+                    f"Unknown guide {guide!r}.{hint} Choose from {', '.join(names())}."
+                )
+            return cls(CATALOGUE[guide].family, {})
+        family, options = guide, {}
+        if isinstance(guide, partial) and not guide.args:
+            family, options = guide.func, guide.keywords  # type: ignore[assignment]
+        if not (isinstance(family, type) and issubclass(family, PyroModule)):
+            raise ValueError(
+                f"A guide is a name, a guide class (a PyroModule that takes the model) or a "
+                f"functools.partial of one with keyword options, not {guide!r}."
+            )
+        chosen = cls(_STAND_INS.get(family, family), dict(options))
+        try:
+            inspect.signature(chosen.family).bind(None, **options)
+        except TypeError as error:
+            raise ValueError(f"Cannot build the guide {chosen.name}: {error}.") from None
+        return chosen
+
+    @property
+    def name(self) -> str:
+        listed = (name for name, entry in CATALOGUE.items() if entry.family is self.family)
+        return next(listed, self.family.__name__)
+
+    @property
+    def entry(self) -> Entry:
+        """The nearest listed ancestor's entry. An unrelated class is taken to be a mean field."""
+        by_family = {entry.family: entry for entry in CATALOGUE.values()}
+        ancestors = (by_family[base] for base in self.family.__mro__ if base in by_family)
+        return next(ancestors, CATALOGUE["auto-normal"])
+
+    def build(self, model: Program, weights: int | None = None, init_scale: float = 0.01) -> Any:
+        defaults = {"init_loc_fn": init_like_network, "init_scale": init_scale}
+        if weights is not None:
+            defaults["rank"] = _rank(weights)
+        accepted = inspect.signature(self.family).parameters
+        options = {key: value for key, value in defaults.items() if key in accepted} | self.options
+        if isinstance(model, Amortised) and not issubclass(self.family, SiteGuide):
+            return WithEncoder(self.family(model.global_model, **options), model.local_guide)
+        return self.family(model, **options)
+
+
+def build(guide: GuideLike, model: Program) -> Any:
+    """Make a guide for `model`, initialised like a network and joined to the model's encoder."""
+    return Choice.of(guide).build(model)

@@ -1,0 +1,81 @@
+"""The one linear effect through which a model applies its weights.
+
+Unhandled, `linear` and `conv` are the plain products, so every guide is correct. Under
+`per_row`, weights whose guide offers it get fresh noise for each row: the same expected gradient
+with less variance. Rows lie on the first axis, and a weight may be applied once per run.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch.nn.functional as F
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import effectful
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Product:
+    """A map that is linear in both input and weight, and the axis that holds its units."""
+
+    apply: Callable[[Tensor, Tensor, Tensor | None], Tensor]
+    unit_axis: int
+
+    def noise_shape(self, values: Tensor) -> list[int]:
+        """One entry per row and unit, broadcast over positions and a row's latent samples."""
+        kept = {0, self.unit_axis % values.dim()}
+        return [size if axis in kept else 1 for axis, size in enumerate(values.shape)]
+
+
+class RowNoise(Protocol):
+    """What a guide puts in a site's `infer["row_noise"]` to take over that weight's product."""
+
+    def __call__(self, product: Product, x: Tensor, bias: Tensor | None, of_bias: Any) -> Tensor:
+        """`of_bias` is the bias site's own row noise, if it has any."""
+
+
+@effectful(type="linear")
+def _apply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    return product.apply(x, weight, bias)
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x Wᵀ + b, for x of shape (rows, ..., in) and W of shape (out, in)."""
+    return _apply(Product(F.linear, -1), x, weight, bias)
+
+
+def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kw: Any) -> Tensor:
+    """An ungrouped convolution in one or two dimensions, with torch's further arguments."""
+    convolve = F.conv1d if weight.dim() == 3 else F.conv2d
+    return _apply(Product(lambda x, w, b: convolve(x, w, b, *args, **kw), 1), x, weight, bias)
+
+
+class _PerRow(Messenger):
+    def __enter__(self) -> Messenger:
+        self._noise: dict[int, RowNoise] = {}
+        self._used: set[int] = set()
+        return super().__enter__()
+
+    def _pyro_post_sample(self, msg: dict[str, Any]) -> None:
+        # Replay copies the guide site's `infer` onto the model's site.
+        if "row_noise" in msg["infer"]:
+            self._noise[id(msg["value"])] = msg["infer"]["row_noise"]
+
+    def _pyro_linear(self, msg: dict[str, Any]) -> None:
+        product, x, weight, bias = msg["args"]
+        if id(weight) not in self._noise or x.dim() < 2:
+            return
+        if id(weight) in self._used:
+            raise ValueError(
+                "A weight was applied twice under per_row, which would give its two uses "
+                "different draws. Apply tied or recurrent weights with torch's own functions."
+            )
+        self._used.add(id(weight))
+        msg["value"] = self._noise[id(weight)](product, x, bias, self._noise.get(id(bias)))
+        msg["done"] = True
+
+
+def per_row(model: Callable[..., Any]) -> Callable[..., Any]:
+    """Wrap a model for training, so that its `linear` and `conv` calls draw noise per row."""
+    return _PerRow()(model)

@@ -1,0 +1,117 @@
+"""Two ways to run a traced step: compiled to machine code and cached, or interpreted."""
+
+import hashlib
+import os
+import platform
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+import torch
+from torch import Tensor, fx
+
+from zoo.files import replacing
+
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+"""Takes a list of contiguous inputs, which it may empty."""
+
+NO_COMPILER = (
+    "No C++ compiler was found, so training runs several times slower than it could. "
+    "Install g++ or clang++, or name one in the CXX environment variable."
+)
+
+
+class CompileError(Exception):
+    """The compiler could not build the step."""
+
+
+def has_compiler() -> bool:
+    default = {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")
+    return shutil.which(os.environ.get("CXX", default)) is not None
+
+
+def cache_folder() -> Path:
+    return Path(os.environ.get("ZOO_CACHE") or platformdirs.user_cache_dir("pyro-zoo"))
+
+
+def interpreted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+    """Replay the graph in TorchScript's interpreter, which spares Python's cost per operation."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated and has no successor yet
+        script = torch.jit.trace(module, tuple(t.clone() for t in inputs), check_trace=False)
+
+    def run(arguments: list[Tensor]) -> Sequence[Tensor]:
+        # Its optimiser rewrites the graph after a few calls, which would change the rounding.
+        with torch.jit.optimized_execution(False), torch.no_grad():
+            return script(*arguments)
+
+    return run
+
+
+def compiled(
+    key: str,
+    build: Callable[[], torch.nn.Module],
+    inputs: Sequence[Tensor],
+    *,
+    any_length: Collection[int] = (),
+    on_compile: Callable[[], None] = lambda: None,
+) -> Runner:
+    """Load the step cached under `key`, or compile `build()` with AOTInductor and cache it.
+
+    `key` must determine the computation. The compiled code checks no shapes: call it with
+    inputs laid out like these, except for the first axis of those numbered in `any_length`.
+    """
+    layout = [
+        (tensor.shape[position in any_length :], tensor.dtype, tensor.device)
+        for position, tensor in enumerate(inputs)
+    ]
+    machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), platform.node())
+    identity = (key, layout, machine, torch.__version__, torch.get_num_threads(), _OPTIONS)
+    path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"
+    try:
+        if path.exists():
+            try:
+                return _load(path)
+            except RuntimeError:
+                path.unlink()  # a damaged entry is rebuilt
+        on_compile()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            _compile(build(), inputs, any_length, scratch)
+        return _load(path)
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+
+
+_OPTIONS: dict[str, Any] = {
+    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "compile_threads": 1,
+}
+
+
+def _compile(
+    module: torch.nn.Module, inputs: Sequence[Tensor], any_length: Collection[int], path: Path
+) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    examples = tuple(
+        # A length of one would be taken as fixed.
+        torch.cat([tensor[:64], tensor[:1]]) if position in any_length else tensor.clone()
+        for position, tensor in enumerate(inputs)
+    )
+    shapes = torch.export.ShapesCollection()
+    for position in any_length:
+        shapes[examples[position]] = {0: torch.export.Dim.AUTO}
+    with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        program = torch.export.export(module, examples, dynamic_shapes=shapes)
+        aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(_OPTIONS))
+
+
+def _load(path: Path) -> Runner:
+    # The public wrapper parses its call signature on every call, which costs more than a step.
+    aoti: Any = torch._C._aoti
+    return aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run

@@ -1,0 +1,84 @@
+"""Random numbers as an input, so that a step is a pure function of its arguments."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+aten = torch.ops.aten
+
+# A window onto the table starts at one of this many offsets.
+_SPARE = 1 << 15
+
+
+class Noise(TorchDispatchMode):
+    """Answer torch's Normal, uniform and Bernoulli draws with successive slices of two vectors.
+
+    With no vectors it draws afresh and only counts: `sizes` then says how long they must be.
+    Other kinds of draw pass through to torch's generator.
+    """
+
+    def __init__(self, normal: Tensor | None = None, uniform: Tensor | None = None) -> None:
+        super().__init__()
+        self._sources = (normal, uniform)
+        self.sizes = [0, 0]
+
+    def _take(self, kind: int, shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+        source, start = self._sources[kind], self.sizes[kind]
+        self.sizes[kind] += math.prod(shape)
+        if source is None:
+            return (torch.randn, torch.rand)[kind](shape, dtype=dtype, device=device)
+        values = source[start : self.sizes[kind]].view(shape)
+        return values.to(dtype=dtype or torch.get_default_dtype(), device=device, copy=True)
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
+            return func(*args, **kwargs)
+        if func in (aten.randn.default, aten.rand.default):
+            kind = int(func is aten.rand.default)
+            return self._take(kind, args[0], kwargs.get("dtype"), kwargs.get("device"))
+        if func not in _RULES:
+            return func(*args, **kwargs)
+        kind, convert = _RULES[func]
+        like = args[0]
+        values = self._take(kind, like.shape, kwargs.get("dtype") or like.dtype, like.device)
+        values = convert(values, *args)
+        return like.copy_(values) if func._schema.is_mutable else values
+
+
+def _stretch(values: Tensor, start: float, length: float) -> Tensor:
+    return values if (start, length) == (0, 1) else start + length * values
+
+
+_RULES: dict[Any, tuple[int, Callable[..., Tensor]]] = {
+    aten.randn_like.default: (0, lambda e, _: e),
+    aten.rand_like.default: (1, lambda u, _: u),
+    aten.normal_.default: (0, lambda e, _, mean=0, std=1: _stretch(e, mean, std)),
+    aten.uniform_.default: (1, lambda u, _, low=0, high=1: _stretch(u, low, high - low)),
+    aten.bernoulli.default: (1, lambda u, p: (u < p).to(p.dtype)),
+}
+
+
+def windows(
+    sizes: Sequence[int], steps: int, generator: torch.Generator | None, device: Any = None
+) -> Iterator[tuple[Tensor, Tensor]]:
+    """Normal and uniform vectors of the given sizes, for each of `steps` steps.
+
+    Drawing them afresh would cost as much as the rest of a small step, so they are windows onto
+    one fresh table, at distinct offsets. Each step's noise is exactly independent and each
+    position sees independent values over time, so every gradient is unbiased.
+    """
+    normal = torch.randn(sizes[0] + _SPARE, generator=generator).to(device)
+    uniform = torch.rand(sizes[1] + _SPARE, generator=generator).to(device)
+    stride = 16  # keeps each window aligned for vector loads
+    offsets = torch.randperm(_SPARE // stride, generator=generator) * stride
+    if steps > len(offsets):
+        raise ValueError(f"One table serves at most {len(offsets)} steps, not {steps}.")
+    for start in offsets[:steps].tolist():
+        yield normal[start : start + sizes[0]], uniform[start : start + sizes[1]]

@@ -1,0 +1,105 @@
+"""The Bayesian neural network."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import ClassVar, Self
+
+import pyro
+import torch
+from torch import Tensor, nn
+
+from zoo.errors import DataError
+from zoo.models.adopted import Adopted, outputs_of
+from zoo.models.networks import Dense, Network, convolutional
+from zoo.models.program import Layout, Program
+from zoo.models.recipe import Recipe, require
+
+
+class BNNModel(Program):
+    """w ~ p(w);  yₙ ~ p(y | network(w, xₙ))."""
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        weights = self.global_model()
+        with self.plate(x):
+            rows = self.likelihood(self.network(weights, x))
+            return pyro.sample("y", rows, obs=self.observed(y))
+
+
+@dataclass(frozen=True, kw_only=True)
+class BNN(Recipe):
+    """A neural network with a prior on its weights, for regression and classification.
+
+    hidden: the sizes of the dense layers; `()` is a linear model. Images first pass through
+        convolutions unless `hidden` is given.
+    prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
+    noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
+        "input-dependent".
+    network: your own module, in place of the dense layers. It is copied and never changed.
+    layers: the names of its layers that get a prior, if not all.
+    pretrained: centre the priors on its present weights and freeze the other layers.
+    """
+
+    network: nn.Module | None = None
+    layers: tuple[str, ...] | None = None
+    pretrained: bool = False
+
+    guide: ClassVar[str] = "mean-field"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        module = self.network
+        require("network", module, isinstance(module, nn.Module | None), "a torch.nn.Module")
+        if module is None and (self.layers is not None or self.pretrained):
+            raise DataError("layers and pretrained describe your own module. Pass it as network.")
+        if module is not None and (self.hidden, self.activation) != ("auto", "auto"):
+            raise DataError("hidden and activation do not apply to your own network.")
+        if isinstance(self.layers, Collection):
+            names = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
+            object.__setattr__(self, "layers", names)
+
+    def is_convolutional(self, layout: Layout) -> bool:
+        return self.network is None and self.hidden == "auto" and len(layout.inputs or ()) == 3
+
+    def settle(self, layout: Layout, compact: bool = False) -> Self:
+        if self.network is not None:
+            return self._settle_on(self.network, layout)
+        images = self.is_convolutional(layout)
+        hidden = self.hidden
+        if hidden == "auto" and not images:
+            hidden = (20, 20) if compact else (50, 50)
+        activation = self.activation if self.activation != "auto" else "relu" if images else "gelu"
+        noise = self.noise
+        if noise == "auto":
+            noise = "per-column" if hidden == () else "input-dependent"
+        return replace(self, hidden=hidden, activation=activation, noise=noise)
+
+    def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
+        """Choose the noise that matches the module's number of outputs."""
+        out = outputs_of(module, layout.example()[0])
+        if any(layout.classes) and out.shape[1] > 1 and _are_probabilities(out):
+            raise DataError("The network returns probabilities. Remove its final softmax.")
+        noises = ("per-column", "input-dependent") if self.noise == "auto" else (self.noise,)
+        candidates = [replace(self, noise=noise) for noise in noises]
+        widths = [candidate._likelihood(layout).width for candidate in candidates]
+        if out.shape[1] not in widths:
+            raise DataError(
+                f"The network gives {out.shape[1]} outputs per row, but the outcome needs "
+                f"{widths[0]}: one per class, or one per number (two with input-dependent noise)."
+            )
+        return candidates[widths.index(out.shape[1])]
+
+    def program(self, layout: Layout, learn_prior: bool = False) -> BNNModel:
+        likelihood, example = self._likelihood(layout), layout.example()[0]
+        network: Network
+        if self.network is not None:
+            network = Adopted(self.network, example, self.layers, self.pretrained)
+        elif isinstance(self.hidden, str):
+            module = convolutional(example.shape[1:], (128,), likelihood.width, self.activation)
+            network = Adopted(module, example, None, False)
+        else:
+            network = Dense([example[0].numel(), *self.hidden, likelihood.width], self.activation)
+        return BNNModel(layout, self._priors(network, learn_prior), network, likelihood)
+
+
+def _are_probabilities(out: Tensor) -> bool:
+    return bool((out > 0).all()) and torch.allclose(out.sum(1), torch.tensor(1.0))

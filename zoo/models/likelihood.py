@@ -1,0 +1,123 @@
+"""The likelihood of a whole row: a family for each column, with gaps masked."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+from torch.distributions import constraints
+
+from zoo.models.families import FAMILIES, Family, Noise, Normal
+
+
+class Likelihood(nn.Module):
+    """Maps outputs (..., width) to a distribution over rows (..., columns).
+
+    Columns of one family, and one number of classes, are computed together as a block.
+    """
+
+    def __init__(self, families: Sequence[str], classes: Sequence[int], noise: Noise) -> None:
+        super().__init__()
+        groups: dict[tuple[str, int], list[int]] = {}
+        for column, kind in enumerate(zip(families, classes, strict=True)):
+            groups.setdefault(kind, []).append(column)
+        self.groups = list(groups.values())
+        self.families = [
+            FAMILIES[name](
+                len(group), count, noise if isinstance(noise, str) else [noise[i] for i in group]
+            )
+            for (name, count), group in groups.items()
+        ]
+        self.blocks = nn.ModuleList(self.families)
+        self._widths = [len(g) * f.width for g, f in zip(self.groups, self.families, strict=True)]
+        self.width, self.columns = sum(self._widths), len(families)
+        order = [column for group in self.groups for column in group]
+        self._restore = sorted(range(self.columns), key=order.__getitem__)
+
+    def parts(self, f: Tensor) -> Iterator[tuple[Family, list[int], Tensor]]:
+        """Each block's family, columns and outputs (..., columns, family's width)."""
+        pieces = f.split(self._widths, -1)
+        for family, group, piece in zip(self.families, self.groups, pieces, strict=True):
+            yield family, group, piece.unflatten(-1, (len(group), family.width))
+
+    def select(self, y: Tensor, group: list[int]) -> Tensor:
+        return y if len(self.groups) == 1 else y[..., group]
+
+    def by_column(
+        self, f: Tensor, compute: Callable[[Family, list[int], Tensor], Tensor]
+    ) -> Tensor:
+        """Join a result (..., columns) from each block, in the row's own order."""
+        results = [compute(*part).to(f.dtype) for part in self.parts(f)]
+        return results[0] if len(results) == 1 else torch.cat(results, -1)[..., self._restore]
+
+    def _filled(self, y: Tensor, family: Family, group: list[int]) -> tuple[Tensor, Tensor]:
+        # Fill before masking: a masked NaN would still reach the gradient.
+        values = self.select(y, group)
+        seen = ~values.isnan()
+        return torch.where(seen, values, family.filler), seen
+
+    def cell_log_prob(self, f: Tensor, y: Tensor) -> Tensor:
+        """log p(y | f) for each cell, and zero for a gap."""
+
+        def score(family: Family, group: list[int], piece: Tensor) -> Tensor:
+            values, seen = self._filled(y, family, group)
+            cells = family(piece)
+            if isinstance(cells, dist.Poisson | dist.NegativeBinomial):
+                values = values.double()
+            return cells.log_prob(values) * seen
+
+        return self.by_column(f, score)
+
+    def features(self, y: Tensor, mark_gaps: bool) -> Tensor:
+        """Rows as an encoder's input. A gap is all zeros, and flagged if `mark_gaps`."""
+        parts = []
+        for family, group in zip(self.families, self.groups, strict=True):
+            values, seen = self._filled(y, family, group)
+            encoded = family.features(values).unflatten(-1, (len(group), -1))
+            parts.append((encoded * seen[..., None]).flatten(-2))
+        return torch.cat([*parts, y.isnan().to(y.dtype)] if mark_gaps else parts, -1)
+
+    def start_from(self, y: Tensor) -> None:
+        for family, group in zip(self.families, self.groups, strict=True):
+            family.start_from(self.select(y, group))
+
+    def widen(self, factors: Tensor) -> None:
+        """Set the factor on each column's learned noise."""
+        for family, group in zip(self.families, self.groups, strict=True):
+            if isinstance(family, Normal) and family.learned:
+                family.widen[:] = factors[group]
+
+    def forward(self, f: Tensor) -> "Row":
+        return Row(self, f)
+
+
+class Row(dist.TorchDistribution):
+    """Independent columns, each from its own family. Classes are their codes; NaN is a gap."""
+
+    arg_constraints: ClassVar[dict[str, Any]] = {}
+    support = constraints.independent(constraints.real, 1)
+
+    def __init__(self, likelihood: Likelihood, f: Tensor) -> None:
+        self.likelihood, self.f = likelihood, f
+        super().__init__(f.shape[:-1], torch.Size([likelihood.columns]), validate_args=False)
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> "Row":
+        return Row(self.likelihood, self.f.expand(*batch_shape, -1))
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        return self.likelihood.cell_log_prob(self.f, value).sum(-1)
+
+    def sample(self, sample_shape: Any = ()) -> Tensor:
+        return self.likelihood.by_column(
+            self.f, lambda family, _, f: family(f).sample(sample_shape)
+        )
+
+    @property
+    def mean(self) -> Tensor:
+        """NaN for a categorical column."""
+        return self.likelihood.by_column(self.f, lambda family, _, f: family(f).mean)
+
+    @property
+    def variance(self) -> Tensor:
+        return self.likelihood.by_column(self.f, lambda family, _, f: family(f).variance)

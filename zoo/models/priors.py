@@ -1,0 +1,73 @@
+"""Priors on a network's weights."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+Weights = dict[str, Tensor]
+
+PRIORS: dict[str, Callable[[Tensor, Tensor], dist.Distribution]] = {
+    "normal": dist.Normal,
+    "laplace": lambda centre, deviation: dist.Laplace(centre, deviation / math.sqrt(2)),
+}
+
+
+@dataclass(frozen=True)
+class Weight:
+    """One tensor of a network, as a sample site. `guides.sites` explains the hints."""
+
+    name: str
+    shape: tuple[int, ...]
+    init: Callable[[], Tensor]
+    fan_in: int = 1
+    input_axis: int | None = None
+    reads_inputs: bool = False
+    centre: Callable[[], Tensor] | None = None
+
+
+class Priors(nn.Module):
+    """Every weight has standard deviation scale/√fan_in, around zero or a given centre.
+
+    If `learn`, each matrix gets its own factor on the scale, fitted by maximising the evidence
+    bound, and a dense layer on the raw inputs gets one per input (MacKay 1994, Neal 1996).
+    """
+
+    scale: Tensor
+
+    def __init__(self, sites: Sequence[Weight], kind: str, scale: float, learn: bool) -> None:
+        super().__init__()
+        self.sites, self._kind = list(sites), kind
+        self.register_buffer("scale", torch.tensor(float(scale)))
+        self.log_factors = nn.ParameterDict()
+        for index, site in enumerate(sites):
+            if learn and site.input_axis is not None:
+                per_input = site.reads_inputs and len(site.shape) == 2 and site.input_axis == 1
+                self.log_factors[str(index)] = torch.zeros(site.shape[1:] if per_input else ())
+
+    @property
+    def size(self) -> int:
+        return sum(math.prod(site.shape) for site in self.sites)
+
+    def forward(self) -> Weights:
+        weights = {}
+        for index, site in enumerate(self.sites):
+            deviation = self.scale / math.sqrt(site.fan_in)
+            if str(index) in self.log_factors:
+                deviation = deviation * self.log_factors[str(index)].exp()
+            centre = site.centre() if site.centre else torch.zeros_like(self.scale)
+            prior = PRIORS[self._kind](centre, deviation).expand(site.shape)
+            weights[site.name] = pyro.sample(
+                site.name,
+                prior.to_event(),
+                infer={
+                    "init": site.init,
+                    "input_axis": site.input_axis,
+                    "reads_inputs": site.reads_inputs,
+                },
+            )
+        return weights

@@ -1,0 +1,81 @@
+"""The contract between a model and the code that trains it and predicts with it."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+import torch
+from pyro.nn import PyroModule, pyro_method
+from torch import Tensor
+
+from zoo.models.likelihood import Likelihood
+from zoo.models.networks import Network
+from zoo.models.priors import Priors, Weights
+
+ROWS = "rows"
+"""The name of the plate over rows. Sites inside it are per row, and all others are global."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a model needs to know about its data, without the data."""
+
+    rows: int
+    inputs: tuple[int, ...] | None
+    """The shape of a row's inputs. None for a latent model of all the data."""
+    families: tuple[str, ...]
+    """The likelihood of each modelled column."""
+    classes: tuple[int, ...]
+    """Each modelled column's number of classes, or zero."""
+    units: tuple[float, ...]
+    """How many of the user's units make one of the model's, in each modelled column."""
+    image: tuple[int, ...] | None = None
+    """(C, H, W) if the modelled columns are pixels."""
+    gaps: bool = False
+    integer_inputs: bool = False
+
+    def example(self) -> tuple[Tensor, Tensor]:
+        """Two rows of the right shape and type, for a guide's first call."""
+        dtype = torch.long if self.integer_inputs else torch.float32
+        x = torch.zeros(2, *self.inputs or (0,), dtype=dtype)
+        return x, torch.ones(2, len(self.families))
+
+
+class Program(PyroModule):
+    """A Pyro model `model(x, y)`: weights from a prior, then y given network(weights, ·).
+
+    x is (rows, *inputs), or (rows, 0) if there are none. y is (rows, columns), with NaN for gaps.
+    """
+
+    latent = 0
+    """The size of each row's latent."""
+
+    def __init__(
+        self, layout: Layout, priors: Priors, network: Network, likelihood: Likelihood
+    ) -> None:
+        super().__init__(name=type(self).__name__)
+        self.layout, self.priors, self.network = layout, priors, network
+        self.likelihood = likelihood
+
+    @pyro_method
+    def global_model(self, *args: Any, **kwargs: Any) -> Weights:
+        return self.priors()
+
+    def plate(self, batch: Tensor) -> pyro.plate:
+        """These rows, as a batch out of all that were seen at build."""
+        subsample = torch.arange(len(batch), device=batch.device)
+        return pyro.plate(ROWS, self.layout.rows, subsample=subsample, dim=-1)
+
+    def observed(self, y: Tensor | None) -> Tensor | None:
+        """An outcome of shape (N,) would otherwise broadcast silently against (N, 1)."""
+        if y is None:
+            return None
+        return y.reshape(len(y), self.likelihood.columns).to(self.priors.scale.dtype)
+
+    def augment(self, y: Tensor) -> Tensor:
+        """The outcomes as one training step should see them."""
+        return y
+
+    def network_inputs(self, x: Tensor, y: Tensor) -> Tensor:
+        """What the network is fed for these observed rows."""
+        return x

@@ -1,0 +1,147 @@
+"""What all recipes share: checked options, and the step from tensors to a model."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass, fields
+from numbers import Integral, Real
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor
+
+from zoo.errors import DataError
+from zoo.models.families import CLASSES, COUNTS, FAMILIES
+from zoo.models.likelihood import Likelihood
+from zoo.models.networks import ACTIVATIONS, Network
+from zoo.models.priors import PRIORS, Priors
+from zoo.models.program import Layout, Program
+
+NOISES = ("auto", "shared", "per-column", "input-dependent")
+
+
+def is_positive(value: Any, whole: bool = False) -> bool:
+    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
+    return number and 0 < value < math.inf
+
+
+def require(option: str, value: Any, valid: bool, expected: str) -> None:
+    if not valid:
+        raise DataError(f"{option} must be {expected}, not {value!r}.")
+
+
+def require_one_of(option: str, value: Any, choices: Collection[str]) -> None:
+    valid = isinstance(value, str) and value in choices
+    require(option, value, valid, f"one of {', '.join(choices)}")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe:
+    """A small immutable description of a model. The data supplies the rest."""
+
+    hidden: tuple[int, ...] | str = "auto"
+    prior: str = "normal"
+    prior_scale: float | str = "auto"
+    activation: str = "auto"
+    likelihood: str = "auto"
+    noise: float | str = "auto"
+
+    is_latent: ClassVar[bool] = False
+    guide: ClassVar[str]
+    """The guide that "auto" stands for."""
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.hidden, str) and self.hidden == "auto"):
+            sizes: Any = self.hidden
+            sizes = tuple(sizes) if isinstance(sizes, Collection) else (sizes,)
+            valid = all(is_positive(size, whole=True) for size in sizes)
+            require("hidden", self.hidden, valid, "a tuple of layer sizes, such as (50, 50)")
+            object.__setattr__(self, "hidden", tuple(int(size) for size in sizes))
+        require_one_of("prior", self.prior, PRIORS)
+        require_one_of("activation", self.activation, ["auto", *ACTIVATIONS])
+        require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
+        for option, words in (("prior_scale", ("auto",)), ("noise", NOISES)):
+            value = getattr(self, option)
+            if is_positive(value):
+                object.__setattr__(self, option, float(value))
+            else:
+                require(option, value, value in words, f"a positive number or {', '.join(words)}")
+
+    def options(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    def settle(self, layout: Layout, compact: bool = False) -> Self:
+        """The recipe with its architecture chosen. `compact` asks for few weights."""
+        raise NotImplementedError
+
+    def program(self, layout: Layout, learn_prior: bool = False) -> Program:
+        """The model of a settled recipe."""
+        raise NotImplementedError
+
+    def _priors(self, network: Network, learn: bool) -> Priors:
+        if isinstance(self.prior_scale, str):
+            return Priors(network.sites, self.prior, 1.0, learn)
+        return Priors(network.sites, self.prior, self.prior_scale, False)
+
+    def _likelihood(self, layout: Layout) -> Likelihood:
+        noise = self.noise
+        fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
+        return Likelihood(layout.families, layout.classes, fixed)
+
+    def family(self, classes: int) -> str:
+        """The likelihood of a column with this many classes, if the data has no further say."""
+        if classes:
+            return "bernoulli" if (self.likelihood, classes) == ("bernoulli", 2) else "categorical"
+        return "normal" if self.likelihood in ("auto", *CLASSES) else self.likelihood
+
+    def build(self, x: Tensor, y: Tensor | None = None) -> Program:
+        """The plain Pyro model for these tensors, which are taken in their own units.
+
+        `model(x, y)` treats its rows as a batch out of these. With `likelihood="auto"`, integer,
+        boolean and 0/1 outcomes are classes, and other outcomes are Normal.
+        """
+        if y is None and not self.is_latent:
+            raise DataError(f"{type(self).__name__}.build needs the outcomes y as well as x.")
+        if y is not None and len(x) != len(y):
+            raise DataError(f"x has {len(x)} rows and y has {len(y)}. They must match.")
+        given = x if y is None else y
+        values = given.reshape(len(given), -1).float()
+        filled = values.nan_to_num(0.0)
+        binary = ((filled == 0) | (filled == 1)).all(0)
+        coded = self.likelihood in CLASSES or (
+            self.likelihood == "auto" and not given.is_floating_point()
+        )
+        labelled = torch.full_like(binary, True) if coded else binary & (self.likelihood == "auto")
+        classes = ((filled.amax(0) + 1).clamp(min=2) * labelled).long().tolist()
+        families = tuple("bernoulli" if n == 2 and y is None else self.family(n) for n in classes)
+        for column, family in enumerate(families):
+            check_support(family, values[:, column], f"column {column}")
+        layout = Layout(
+            rows=len(x),
+            inputs=None if y is None else tuple(x.shape[1:]),
+            families=families,
+            classes=tuple(classes),
+            units=(1.0,) * len(classes),
+            gaps=bool(values.isnan().any()),
+            integer_inputs=y is not None and not x.is_floating_point(),
+        )
+        model = self.settle(layout).program(layout)
+        model.likelihood.start_from(values)
+        return model.to(x.device)
+
+
+def check_support(family: str, values: Tensor, name: str) -> None:
+    """Refuse values, in the user's units, that the family gives no probability."""
+    if family == "log-normal":
+        wrong, expected = values <= 0, "positive numbers"
+    elif family in (*COUNTS, "categorical"):
+        wrong, expected = (values < 0) | (values % 1 > 0), "whole numbers from zero up"
+    elif family == "bernoulli":
+        wrong, expected = (values < 0) | (values > 1), "values from 0 to 1"
+    else:
+        return
+    if wrong.any():
+        row = int(wrong.nonzero()[0])
+        raise DataError(
+            f"The {family} likelihood needs {expected}, but {name} holds {float(values[row]):g} "
+            f"in row {row + 1}. Choose another likelihood."
+        )
