@@ -62,7 +62,6 @@ def _typed(
 def typed(
     frame: pd.DataFrame,
     verbatim: Callable[[str], bool],
-    *,
     sep: str | None,
     decimal: str | None,
     dayfirst: bool | None,

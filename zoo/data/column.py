@@ -100,6 +100,7 @@ class Column:
     def restore(self, values: np.ndarray, sample: bool) -> Any:
         """An array in the column's own dtype from `values` in the user's units."""
         if self.kind == "date":
+            values = np.clip(values, -9.2e9, 9.2e9) if self.dtype == "ns" else values
             stamps = dates.from_seconds(values, self.resolution if sample else "us", self.zone)
             return stamps.as_unit(self.dtype)
         if self.kind == "category":
@@ -111,7 +112,7 @@ class Column:
             values = np.where(np.isnan(values), np.nan, self.low)
         dtype = pd.api.types.pandas_dtype(self.dtype)
         if dtype.kind == "m":
-            return pd.to_timedelta(values, unit="s")
+            return pd.to_timedelta(values, unit="s").astype(dtype)
         if dtype.kind in "biu":
             if not sample:
                 return values
@@ -133,8 +134,10 @@ class Column:
         except (TypeError, ImportError):  # Saved where pandas had other dtypes.
             return values
         if isinstance(dtype, np.dtype):
-            if dtype.kind == "U" or (gaps and dtype.kind == "b"):
-                return values if dtype.kind == "U" else pd.array(values, "boolean")
+            if dtype.kind in "SU":
+                return values
+            if gaps and dtype.kind == "b":
+                return pd.array(values, "boolean")
             return values.astype(float if gaps and dtype.kind in "iu" else dtype)
         return pd.Series(values).astype(dtype).array
 

@@ -16,7 +16,7 @@ def natural(series: pd.Series) -> pd.Series:
     if isinstance(series.dtype, pd.PeriodDtype):
         return series.dt.to_timestamp()
     if isinstance(series.dtype, pd.SparseDtype):
-        return series.sparse.to_dense()
+        return pd.Series(np.asarray(series), series.index, name=series.name)
     if series.dtype.kind == "c":
         raise DataError(f"Column {series.name!r} is complex. Give its parts as two columns.")
     if series.dtype.kind == "M" and isinstance(series.dtype, pd.ArrowDtype):
@@ -72,14 +72,13 @@ def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
         found = f"{cell(texts, stray)}, which is not a {kind}"
         if not lenient or stray.all():
             raise DataError(
-                f"{found}. Correct it or leave it empty. When fitting, "
+                f"{found}. Correct it, or list it in zoo.read(path, missing=[...]). When fitting, "
                 f"types={{{series.name!r}: {kind!r}}} makes gaps of such cells, and 'category' "
                 "makes labels of the column."
             )
         notify(f"{found}. Such cells ({stray.sum()}) are treated as gaps.")
-    return (
-        parsed.set_axis(rows).reindex(range(len(series))).set_axis(series.index).rename(series.name)
-    )
+    spread = parsed.set_axis(rows).reindex(range(len(series)))
+    return pd.Series(spread.array, series.index, name=series.name)
 
 
 def labels(series: pd.Series) -> tuple[np.ndarray, list[Label]]:

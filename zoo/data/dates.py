@@ -84,9 +84,9 @@ def to_seconds(dates: pd.Series, zone: str | None) -> np.ndarray:
 
 
 def _stamps(seconds: np.ndarray, unit: str) -> np.ndarray:
-    """Round to the nearest `unit`, within the years that every pandas can hold."""
+    """Round to the nearest `unit`, within the years 1 to 9999."""
     half = _STEPS[unit] / 2 if unit != "us" else 0
-    micro = np.rint(np.clip(seconds + half, -9.1e9, 9.1e9) * 1e6)
+    micro = np.rint(np.clip(seconds + half, -62_135_596_800, 253_402_300_799) * 1e6)
     return micro.astype("datetime64[us]").astype(f"datetime64[{unit}]").astype("datetime64[us]")
 
 

@@ -52,7 +52,7 @@ def prepare(
     pictured = is_images(data)
     if pictured and (targets or dropped):
         raise DataError("Images have no columns for target or drop to name. Give labels as y.")
-    x = data if pictured else named(data, "x")
+    x: Any = data if pictured else named(data, "x")
     _check_size(x)
     names = [] if pictured else list(x.columns)
     if not pictured and x.index.name == LINE:

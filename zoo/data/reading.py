@@ -98,7 +98,7 @@ def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool], **opti
     try:
         if not path.exists():
             raise DataError(f"There is no file or folder {path}. Check the path.")
-        return _load(path, verbatim, options.get)
+        return _load(path, verbatim, options)
     except DataError:
         raise
     except ImportError as error:
@@ -108,27 +108,35 @@ def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool], **opti
         raise DataError(f"Cannot read {path}: {reason}. Check it or save it again.") from error
 
 
-def _load(path: Path, verbatim: Callable[[str], bool], option: Callable[[str], Any]) -> Loaded:
-    suffix = path.suffix.lower()
+def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) -> Loaded:
+    def taking(*names: str) -> list[Any]:
+        given = [name for name, value in options.items() if value not in (None, [])]
+        if unused := [name for name in given if name not in names]:
+            raise DataError(f"The option {unused[0]}= does not apply to {path}. Leave it out.")
+        return [options.get(name) for name in names]
+
+    suffix, common = path.suffix.lower(), ("header", "footer", "decimal", "dayfirst", "missing")
     if suffix in SUFFIXES or (path.is_dir() and suffix != ".parquet"):
-        return read_images(path, option("size"))
+        return read_images(path, *taking("size"))
     if suffix in (".npy", ".npz"):
-        return _array(path, option("key"))
+        return _array(path, *taking("key"))
     if suffix in (".parquet", ".pq"):
+        taking()
         return pd.read_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
-        grid, sep = sheet_grid(path, option("sheet")), None
-    elif suffix in _TEXT or option("sep"):
-        grid, sep = text_grid(path, option("sep"), option("encoding"))
+        sheet, header, footer, *style = taking("sheet", *common)
+        grid, sep = sheet_grid(path, sheet), None
+    elif suffix in _TEXT or options.get("sep"):
+        sep, encoding, header, footer, *style = taking("sep", "encoding", *common)
+        grid, sep = text_grid(path, sep, encoding)
     else:
         raise DataError(
             f"Cannot read {path}: {suffix} files are not supported. "
             "Save it as .csv, .tsv, .xlsx, .parquet, .npy or .npz."
         )
-    frame = table_in(grid, option("header"), option("footer"))
+    frame = table_in(grid, header, footer)
     check_names(frame.columns)
-    style = {name: option(name) for name in ("decimal", "dayfirst", "missing")}
-    return typed(frame, verbatim, sep=sep, **style)
+    return typed(frame, verbatim, sep, *style)
 
 
 def _array(path: Path, key: str | None) -> np.ndarray:

@@ -5,6 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Iterable, Sequence
+from datetime import datetime
 from decimal import Decimal, InvalidOperation
 from typing import Any
 
@@ -50,6 +51,8 @@ def label(value: Any) -> Label:
         value = float(str(value)) if isinstance(value, np.floating) else value.item()
     if isinstance(value, float) and math.isfinite(value):
         return int(value) if value.is_integer() else value
+    if isinstance(value, datetime):
+        return str(value).removesuffix(" 00:00:00")
     if type(value) in (bool, int):
         return value
     return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))

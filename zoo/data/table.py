@@ -119,7 +119,9 @@ class Table:
 
     @cached_property
     def _parsed(self) -> set[str]:
-        return {fold(column.name) for column in self.columns if column.kind != "category"}
+        return {
+            fold(c.name) for c in self.columns if not any(isinstance(v, str) for v in c.classes)
+        }
 
     def _field(self, name: str) -> np.ndarray:
         return np.array([getattr(column, name) for column in self.columns])
@@ -161,7 +163,8 @@ class Table:
                 f"({listing(layouts[max(layouts)])}), but got {data.shape[1]}."
             )
         layout = layouts[data.shape[1]]
-        return data if len(layout) == len(names) else data[:, pd.Index(layout).get_indexer(names)]
+        used = set(names)
+        return data if len(layout) == len(names) else data[:, [name in used for name in layout]]
 
     def _matrix(self, data: Any, strict: bool) -> np.ndarray:
         """(N, K) in the user's units, which may be the user's own array."""

@@ -57,7 +57,7 @@ def _delimited(frame: pd.DataFrame, sink: Path | TextIO, sep: str) -> None:
         index=False,
         header=[_escaped(name) for name in frame.columns],
         # A row of bare separators would be skipped on the way back in.
-        na_rep="NA" if rows.isna().all(axis=1).any() else "",
+        na_rep="NaN" if rows.isna().all(axis=1).any() else "",
         lineterminator="\n",
     )
 
@@ -70,7 +70,8 @@ def _workbook(frame: pd.DataFrame, path: Path) -> None:
         raise DataError(f"A worksheet cannot hold {frame.shape} cells. Use .csv or .parquet.")
     book = openpyxl.Workbook()
     sheet = book.worksheets[0]
-    for row, values in enumerate([frame.columns, *frame.itertuples(index=False, name=None)], 1):
+    rows = [tuple(frame.columns), *frame.itertuples(index=False, name=None)]
+    for row, values in enumerate(rows, 1):
         for at, value in enumerate(values, 1):
             if pd.isna(value):
                 continue

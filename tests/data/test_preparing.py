@@ -1,0 +1,135 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+import torch
+
+from zoo.data import prepare
+from zoo.errors import DataError, Notice
+
+X = np.arange(30.0)
+Y = np.sin(X)
+
+
+def test_torch_and_polars_are_not_imported():
+    code = "import sys, zoo.data; assert not {'torch', 'polars'} & set(sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [list, pd.Series, pd.DataFrame, pl.Series, pl.DataFrame, torch.tensor, lambda v: v[:, None]],
+)
+def test_every_form_of_a_column_encodes_alike(form):
+    schema, x, y = prepare(form(X), form(Y))
+    assert schema.inputs.features(x)[:, 0] == pytest.approx((X - X.mean()) / X.std())
+    for given in (y, Y, pd.Series(Y, name="other")):
+        assert schema.outcomes.encode(given)[:, 0] == pytest.approx((Y - Y.mean()) / Y.std())
+
+
+@pytest.mark.parametrize(
+    ("y", "forced", "classes"),
+    [
+        (["b", "a", "None"], None, ("None", "a", "b")),
+        (["1", "2", "3"], None, ("1", "2", "3")),
+        ([True, False, True], None, (False, True)),
+        ([0.0, 1.0, 1.0], None, (0, 1)),
+        (pd.Categorical([30, 10, 20]), None, (10, 20, 30)),
+        ([30, 10, 20], None, ()),
+        ([30, 10, 20], True, (10, 20, 30)),
+        ([0, 1, 1], False, ()),
+        (pd.Categorical([30, 10, 20]), False, ()),
+    ],
+)
+def test_which_outcomes_are_classes(y, forced, classes):
+    found = prepare(X[:3], y, classes=forced)[0].outcomes.columns[0].classes
+    assert repr(found) == repr(classes)
+
+
+def test_class_codes_get_a_notice_unless_they_label_images():
+    with pytest.warns(Notice, match="class codes"):
+        assert prepare(X, X % 3)[0].outcomes.columns[0].kind == "number"
+    images = np.arange(120).reshape(30, 2, 2)
+    assert prepare(images, X % 3)[0].outcomes.columns[0].classes == (0, 1, 2)
+
+
+def test_rows_without_any_outcome_are_left_out():
+    frame = pd.DataFrame({"x": [9, 1, 2, np.nan], "a": [None, 2.5, None, 4.5], "b": [None, *"uvu"]})
+    before = frame.copy()
+    with pytest.warns(Notice, match="1 of 4 rows"):
+        schema, x, y = prepare(frame, target=["a", "b"])
+    assert schema.inputs.features(x).tolist() == [[-1, 0], [1, 0], [0, 1]]
+    np.testing.assert_array_equal(schema.outcomes.encode(y), [[-1, 0], [np.nan, 1], [1, 0]])
+    assert len(schema.split(frame)[1]) == 4
+    pd.testing.assert_frame_equal(frame, before)
+
+
+def test_one_notice_names_what_is_left_out():
+    frame = pd.DataFrame({"PassengerId": X, "year": 1990 + X, "site": "A", "none": np.nan})
+    frame["code"] = [f"N{n}" for n in range(30)]
+    frame["note"] = [f"the nest was seen {min(n, 5)} times" for n in range(30)]
+    with pytest.warns(Notice) as caught:
+        schema, _, _ = prepare(frame, Y)
+    assert schema.inputs.names == ["year"]
+    (notice,) = caught
+    assert notice.filename == __file__
+    assert str(notice.message).startswith(
+        "Left out 'PassengerId' (identifier), 'site' (constant), 'none' (empty), "
+        "'code' (identifier), 'note' (free text)."
+    )
+    types = {"PassengerId": "number", "code": "category", "year": "date"}
+    schema, _, _ = prepare(frame, Y, drop=["site", "none", "note"], types=types)
+    assert [column.kind for column in schema.inputs.columns] == ["number", "date", "category"]
+
+
+def test_a_lone_counter_is_an_input():
+    assert prepare(pd.DataFrame({"index": X}), Y)[0].inputs.names == ["index"]
+
+
+def test_an_array_names_its_target_by_position():
+    data = np.column_stack([X, Y, X**2])
+    schema, x, _ = prepare(data, target=1)
+    np.testing.assert_array_equal(schema.inputs.values(x), data[:, [0, 2]])
+    np.testing.assert_array_equal(schema.inputs.values(data[:, [0, 2]]), data[:, [0, 2]])
+    np.testing.assert_array_equal(schema.outcomes.values(schema.split(data)[1])[:, 0], Y)
+
+
+FRAME = pd.DataFrame({"width": X, "price": Y})
+
+
+@pytest.mark.parametrize(
+    ("data", "options", "said"),
+    [
+        (FRAME, {}, "y .* or target"),
+        (FRAME, {"target": "prize"}, "Did you mean 'price'"),
+        (FRAME, {"target": "price", "drop": "widht"}, "Did you mean 'width'"),
+        (FRAME, {"target": "price", "types": {"wide": "number"}}, "Did you mean 'width'"),
+        (FRAME, {"target": "price", "types": {"width": "float"}}, "'number'"),
+        (FRAME, {"target": "price", "y": Y}, "not both"),
+        (FRAME, {"target": "price", "drop": "width"}, "no column to learn from"),
+        (FRAME, {"y": Y[:5]}, "30 rows but y has 5"),
+        (FRAME, {"y": ["a"] * 30}, "one class"),
+        (FRAME, {"y": Y * np.nan}, "no values"),
+        (FRAME[:1], {"target": "price"}, "single row"),
+        (FRAME[:0], {"target": "price"}, "empty"),
+        (FRAME.replace(3.0, np.inf), {"target": "price"}, "'width', row 3 has inf"),
+        (FRAME.set_axis(["a", "a"], axis=1), {"y": Y}, "Duplicate"),
+        ([[1, 2], [3]], {"latent": True}, "differ in length"),
+        (None, {"latent": True}, "NoneType"),
+    ],
+)
+def test_bad_input(data, options, said):
+    with pytest.raises(DataError, match=said):
+        prepare(data, **options)
+
+
+def test_scoring_needs_matching_outcomes():
+    schema, _, _ = prepare(FRAME, target="price")
+    with pytest.raises(DataError, match="no column 'price'"):
+        schema.split(FRAME[["width"]])
+    with pytest.raises(DataError, match="30 rows but y has 2"):
+        schema.split(FRAME, Y[:2])
+    assert schema.outcomes.values(schema.split(FRAME.iloc[1])[1]).tolist() == [[Y[1]]]

@@ -1,0 +1,38 @@
+import numpy as np
+import openpyxl
+import pandas as pd
+import pytest
+
+from zoo.data import read, write_table
+from zoo.errors import DataError
+
+LABELS = ["=1+1", "+", "-", "@home", "'=a", "NA", "None", 'a, "b"', "-1"]
+FRAME = pd.DataFrame({"=name": LABELS, "x": np.linspace(-2, 2, 9), "ok": np.arange(9) > 3})
+
+
+@pytest.mark.parametrize("suffix", ["csv", "tsv", "xlsx", "parquet"])
+def test_a_written_table_reads_back(tmp_path, suffix):
+    write_table(FRAME, tmp_path / f"t.{suffix}")
+    assert read(tmp_path / f"t.{suffix}").to_dict("list") == FRAME.to_dict("list")
+
+
+def test_labels_are_no_formulas(tmp_path, capsys):
+    write_table(FRAME.head(2), None)
+    assert capsys.readouterr().out == "'=name,x,ok\n'=1+1,-2.0,False\n'+,-1.5,False\n"
+    write_table(FRAME, tmp_path / "t.xlsx")
+    sheet = openpyxl.load_workbook(tmp_path / "t.xlsx").active
+    assert [(cell.value, cell.data_type) for cell in sheet["A"]] == [
+        (text, "s") for text in ["=name", *LABELS]
+    ]
+
+
+def test_rows_of_gaps_keep_their_place(tmp_path):
+    write_table(pd.DataFrame({"a": [1, np.nan, 3], "b": ["x", None, "y"]}), tmp_path / "t.csv")
+    assert read(tmp_path / "t.csv").isna().sum(axis=1).tolist() == [0, 2, 0]
+
+
+def test_a_refused_write_harms_nothing(tmp_path):
+    (tmp_path / "t.doc").write_text("mine")
+    with pytest.raises(DataError, match=r"\.csv"):
+        write_table(FRAME, tmp_path / "t.doc")
+    assert (tmp_path / "t.doc").read_text() == "mine"
