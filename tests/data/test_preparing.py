@@ -133,3 +133,15 @@ def test_scoring_needs_matching_outcomes():
     with pytest.raises(DataError, match="30 rows but y has 2"):
         schema.split(FRAME, Y[:2])
     assert schema.outcomes.values(schema.split(FRAME.iloc[1])[1]).tolist() == [[Y[1]]]
+
+
+def test_labels_typed_in_two_ways_get_a_notice():
+    with pytest.warns(Notice, match="both 'MALE' and 'male'"):
+        schema, _, _ = prepare({"sex (m/f)": ["male", "MALE", "not said"]}, Y[:3])
+    given = {"Sex_（m/f）": ["male", "Not\u00a0said."]}
+    assert schema.inputs.encode(given).tolist() == [[1], [2]]
+
+
+def test_numbers_with_a_unit_are_not_called_identifiers():
+    with pytest.warns(Notice, match="remove the unit 'mm'"):
+        prepare({"x": X, "depth": [f"{value} mm" for value in X]}, Y)

@@ -60,7 +60,11 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, variant):
 
 @pytest.mark.parametrize(
     ("text", "said"),
-    [("Report,,,\n\n" + CLEAN, "line 3"), (CLEAN + "Total,,3.75,35205\n", "line 5")],
+    [
+        ("Report,,,\n\n" + CLEAN, "line 3"),
+        (CLEAN + "Total,,3.75,35205\n", "line 5"),
+        (CLEAN.replace("mass", "mass\n,,-,-"), "line 2"),
+    ],
 )
 def test_titles_and_totals_are_skipped_with_a_notice(saved, text, said):
     with pytest.warns(Notice, match=said):
@@ -150,6 +154,16 @@ def test_excel_parquet_and_arrays(saved, tmp_path):
     with pytest.raises(DataError, match=r"'a', 'b'.*key="):
         read(tmp_path / "t.npz")
     assert read(tmp_path / "t.npz", key="b").tolist() == [2]
+
+
+def test_numbers_typed_as_text_in_a_worksheet(tmp_path):
+    path = tmp_path / "t.xlsx"
+    pd.DataFrame({"true": [1.234], "typed": ["3.750"], "owed": ["(1.5)"]}).to_excel(
+        path, index=False
+    )
+    with pytest.raises(DataError, match="'typed', line 2"):
+        read(path)
+    assert read(path, decimal=",").iloc[0].tolist() == [1.234, 3750, -1.5]
 
 
 def test_image_folders(tmp_path):

@@ -73,7 +73,8 @@ def typed(
     cells = {name: present(frame[name]) for name in frame.columns}
     found = {name: numerals.readings(texts) for name, texts in cells.items()}
     # A worksheet's own numbers carry a point whatever the mark of those typed as text.
-    shown = {decimal} if decimal else numerals.shown_marks(found.values()) if sep else set()
+    own = set() if sep else {"."}
+    shown = {decimal} if decimal else numerals.shown_marks(found.values()) - own
     columns = {}
     for name, texts in cells.items():
         if verbatim(name):
@@ -84,7 +85,7 @@ def typed(
         if decimal and sep and numerals.shown_marks([found[name]]) - {decimal}:
             wrong = np.isnan([numerals.number(text, decimal) for text in texts])
             raise DataError(f"{cell(texts, wrong)}, which is no number with {decimal=}.")
-        if "," not in joined and (not sep or (not shown and sep != ";")):
+        if not shown and sep not in (";", None) and "," not in joined:
             mark = "."
         column = _typed(texts, found[name], mark, dayfirst) if len(texts) else None
         if column is None:

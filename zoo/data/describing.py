@@ -82,6 +82,8 @@ def describe_outcomes(
                 f"The outcome {name!r} is treated as a number, but its values ({column.low:g} to "
                 f"{column.high:g}) look like class codes. If they are, give {override}."
             )
+        if name not in declared:
+            kinds.notice_twins(column)
         columns.append(column)
     return tuple(columns)
 
@@ -118,6 +120,8 @@ def describe_table(
                 continue
         if inferred and kinds.is_numbered(series, column):
             numbered.append(name)
+        if inferred:
+            kinds.notice_twins(column)
         converted[name], columns[name] = series, column
     if len(numbered) < len(columns):
         faults |= dict.fromkeys(numbered, "identifier")

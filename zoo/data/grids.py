@@ -33,7 +33,7 @@ def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, 
             'encoding, as in zoo.read(path, encoding="cp1252") or encoding="utf-16".'
         ) from error
     if "\0" in text:
-        raise DataError(f'{path} holds zero bytes. If it is text, try encoding="utf-16-le".')
+        raise DataError(f'{path} holds zero bytes. Remove them, or try encoding="utf-16-le".')
     if declared := re.match(r'"?sep=(.)"?\n', text):
         sep, text = sep or declared[1], text[declared.end() - 1 :]
     sep = sep or max(
@@ -54,6 +54,9 @@ def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, 
 def _text(cell: Any) -> str:
     if cell.value is None:
         return ""
+    if isinstance(cell.value, float):
+        # A fourth decimal keeps a true number from reading as a group of thousands.
+        return re.sub(r"(\.\d{3})$", r"\g<1>0", str(cell.value))
     marked = cell.data_type == "s" and cell.style_array.quotePrefix
     return escape(cell.value) if marked else str(cell.value)
 

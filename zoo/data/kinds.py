@@ -11,9 +11,11 @@ from zoo.data.converting import convert, counts, floats, natural
 from zoo.data.dates import is_date, to_dates
 from zoo.data.messages import listing, notify
 from zoo.data.numerals import is_code, readings
+from zoo.data.spelling import Label, meaning
 
 FEW = 20  # Up to this many distinct whole numbers may be class codes.
 _MOST_CATEGORIES = 1000
+_MEASURE = re.compile(r"[-+]?[\d.,]+\s*(\D+\d?)")
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|row|unnamed: \d+"
     r"|(row|sample|record|serial|case|customer|order|account|invoice)[\W_]*(number|num|no|nr)\.?)"
@@ -74,14 +76,16 @@ def _kind(series: pd.Series, outcome: bool) -> Kind:
     return "category"
 
 
-def _text_fault(seen: dict) -> str | None:
+def _text_fault(seen: dict[Label, int]) -> str | None:
     rows, distinct = sum(seen.values()), len(seen)
     once = sum(count == 1 for count in seen.values())
     words = sum(len(str(value).split()) for value in seen)
     if distinct > 3 and words >= 4 * distinct and once >= 0.3 * distinct:
         return "free text"
     if (distinct > 10 and distinct > rows / 2) or distinct == rows > 5:
-        return "identifier"
+        units = {(match := _MEASURE.fullmatch(str(value))) and match[1] for value in seen}
+        unit = units.pop() if len(units) == 1 else None
+        return f"text: remove the unit {unit!r} to use its numbers" if unit else "identifier"
     return f"{distinct:,} categories" if distinct > _MOST_CATEGORIES else None
 
 
@@ -89,6 +93,18 @@ def text_fault(series: pd.Series) -> str | None:
     """Why a column of text is no set of categories, if it is not."""
     chosen = series.dtype.kind in "biuf" or isinstance(series.dtype, pd.CategoricalDtype)
     return None if chosen else _text_fault(counts(series))
+
+
+def notice_twins(column: Column) -> None:
+    """Point out classes that look like one label typed in two ways."""
+    first: dict[object, Label] = {}
+    for value in column.classes:
+        if (twin := first.setdefault(meaning(value), value)) != value:
+            notify(
+                f"Column {column.name!r} has both {twin!r} and {value!r}, which count as different "
+                "classes. If they are the same, spell them alike."
+            )
+            return
 
 
 def is_constant(column: Column) -> bool:

@@ -70,6 +70,8 @@ def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.Da
     if start and start not in grid:
         raise DataError(f"header={header} names a line with nothing on it. Lines count from 1.")
     lines = [n for n in grid if n > start]
+    if lines and not lone and set("".join(grid[lines[0]])) <= set("- "):
+        notify(f"Skipped line {lines.pop(0)}, which holds only dashes.")
     if footer is None and lines and _ends_in_totals([grid[n] for n in lines]):
         notify(f"Left out line {lines[-1]}, which looks like totals. footer=0 keeps it.")
         footer = 1

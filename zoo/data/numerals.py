@@ -22,6 +22,8 @@ _PLAIN = {
     ".": str.maketrans("", "", ", '’"),
     ",": str.maketrans(",", ".", ". '’"),
 }
+# Accountants' negatives. Without a mark, "(1)" and "2-" are more likely labels.
+_OWED = re.compile(r"^\((\d+[.,][\d.,]+)\)$|^(\d+[.,][\d.,]+)-$")
 _UNIT = re.compile(r"[$€£¥₹%]")
 
 
@@ -34,6 +36,8 @@ def _normal(text: str) -> str:
 def number(text: str, decimal: str = ".") -> float:
     """The number that `text` spells, or NaN."""
     text = _normal(text)
+    if text.endswith((")", "-")):
+        text = _OWED.sub(r"-\1\2", text)
     return float(text.translate(_PLAIN[decimal])) if _GRAMMARS[decimal].fullmatch(text) else np.nan
 
 

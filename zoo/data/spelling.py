@@ -58,10 +58,14 @@ def label(value: Any) -> Label:
     return tidy(value.decode(errors="replace") if isinstance(value, bytes) else str(value))
 
 
+def _loose(value: object) -> str:
+    return " ".join(unicodedata.normalize("NFKC", str(value)).casefold().split())
+
+
 def meaning(value: Label) -> object:
     """What a label is however it was parsed: "01", 1, 1.0, True and "TRUE" are all one."""
-    text = str(value)
-    text = {"true": "1", "false": "0"}.get(text.lower(), text)
+    text = _loose(value).removesuffix(".")
+    text = {"true": "1", "false": "0"}.get(text, text)
     try:
         return Decimal(text) if re.fullmatch(r"[-+.\deE]+", text) else text
     except InvalidOperation:
@@ -69,7 +73,7 @@ def meaning(value: Label) -> object:
 
 
 def fold(name: object) -> str:
-    return tidy(str(name)).casefold()
+    return re.sub("[ _]", "", _loose(name))
 
 
 def find(wanted: Iterable[object], names: Sequence[str]) -> list[str | None]:

@@ -3,7 +3,7 @@
 import os
 import sys
 from pathlib import Path
-from typing import Any, TextIO
+from typing import IO, Any
 
 import pandas as pd
 
@@ -17,7 +17,10 @@ _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> None:
     """Write `frame` without its index: CSV to standard output, or a file by its suffix."""
     if path is None:
-        _delimited(frame, sys.stdout, ",")
+        # As bytes where possible, so that a redirected table is UTF-8 under any locale.
+        sys.stdout.flush()
+        _delimited(frame, getattr(sys.stdout, "buffer", sys.stdout), ",")
+        sys.stdout.flush()
         return
     suffix = Path(path).suffix.lower()
     if suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
@@ -48,7 +51,7 @@ def _printable(column: pd.Series) -> pd.Series:
     return pd.Series([_escaped(value) for value in column], column.index, dtype=object)
 
 
-def _delimited(frame: pd.DataFrame, sink: Path | TextIO, sep: str) -> None:
+def _delimited(frame: pd.DataFrame, sink: Path | IO[Any], sep: str) -> None:
     rows = frame.reset_index(drop=True)
     printed = pd.DataFrame({at: _printable(column) for at, (_, column) in enumerate(rows.items())})
     printed.to_csv(
