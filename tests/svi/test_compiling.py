@@ -1,0 +1,64 @@
+from functools import partial
+
+import pyro
+import pytest
+import torch
+from torch import nn
+
+from tests.svi.programs import DATA, build, guide, model, steps
+from zoo.errors import Notice
+from zoo.inference import backends
+from zoo.inference.svi import SVI, driver
+
+
+@pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
+def test_compiled_steps_follow_pyro_and_repeat_from_the_cache(agree, monkeypatch):
+    runs = []
+
+    def script(cls):
+        net = nn.Sequential(nn.BatchNorm1d(1), nn.Dropout(0.3))
+
+        def regression(data, beta):
+            rows = pyro.plate("batch", len(data), subsample_size=8).indices
+            model(beta * pyro.module("net", net)(data[rows, None])[:, 0])
+
+        svi = build(cls, regression, guide)
+        # The compiled code would misread other strides, and another dtype or length.
+        batches = [DATA] * 7 + [torch.randn(12, 2)[:, 0], DATA[:9]]
+        runs.append([svi.step(batch, 1 + step / 9) for step, batch in enumerate(batches)])
+        return [*runs[-1], net[0].running_mean, net[0].num_batches_tracked]
+
+    monkeypatch.setattr(driver, "COMPILE_AFTER", 2)
+    assert agree(script) == 5
+    (entry,) = backends.cache_folder().glob("*.pt2")
+    built = entry.stat().st_mtime_ns
+    agree(script)
+    assert runs[3] == runs[1]
+    assert [path.stat().st_mtime_ns for path in backends.cache_folder().glob("*.pt2")] == [built]
+
+
+def test_without_a_compiler_it_says_so_once_at_a_fixed_step(monkeypatch):
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    monkeypatch.setattr(driver, "COMPILE_AFTER", 4)
+    steps(build(partial(SVI, compile=False)), 8)
+    svi = build(SVI)
+    steps(svi, 3 + 3)
+    with pytest.warns(Notice, match="No C.. compiler"):
+        svi.step(DATA)
+    steps(svi, 8, DATA[:5])
+
+
+def test_a_failed_compile_stays_interpreted(agree, monkeypatch):
+    def fail(*_):
+        raise backends.CompileError("out of disk")
+
+    monkeypatch.setattr(backends, "has_compiler", lambda: True)
+    monkeypatch.setattr(backends, "compiled", fail)
+    with pytest.warns(Notice, match="out of disk") as notices:
+        assert agree(lambda cls: steps(build(cls), 6), compile=True) == 3
+    assert len(notices) == 1
+
+
+def test_a_bad_option():
+    with pytest.raises(ValueError, match="'always'"):
+        build(partial(SVI, compile="always"))

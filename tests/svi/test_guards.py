@@ -1,0 +1,154 @@
+"""What cannot be traced gives Pyro's answer and one notice."""
+
+import random
+from types import SimpleNamespace
+
+import numpy as np
+import pyro
+import pytest
+import torch
+
+from tests.svi.programs import DATA, build, model, steps
+from zoo.errors import Notice
+from zoo.inference.svi import SVI, driver
+
+FLAG = torch.tensor(1.0)
+OUTSIDE = torch.tensor(1.0, requires_grad=True)
+
+
+@pytest.fixture
+def falls_back(agree):
+    def check(script, cause):
+        with pytest.warns(Notice, match=cause) as notices:
+            traced = agree(script)
+        assert len(notices) == 1
+        assert notices[0].filename != driver.__file__
+        return traced
+
+    return check
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, r"branches on a tensor.*test_guards.py"),
+        (lambda x: x * FLAG.item(), "reads a number"),
+        (lambda x: torch.tensor(x.numpy()), "reads a number"),
+        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x + np.random.randn(), "random generator"),
+        (lambda x: x + (random.random() < 1e-9), "random generator"),
+        (lambda x: x * OUTSIDE, "no Pyro parameter"),
+        (lambda x: x.mul_(0.9), "changes an argument"),
+    ],
+)
+def test_untraceable_models(falls_back, change, cause):
+    def script(cls):
+        return steps(build(cls, lambda data: model(change(data))), 5, DATA.clone())
+
+    assert falls_back(script, cause) == 0
+
+
+@pytest.mark.parametrize("convert", [float, lambda value: torch.tensor([value])])
+def test_a_private_generator_shows_as_two_traces(convert):
+    generator = np.random.default_rng(0)
+    svi = build(SVI, lambda data: model(data + convert(generator.normal())))
+    with pytest.warns(Notice, match="two traces differ"):
+        steps(svi, 2)
+
+
+def test_state_that_the_model_rebinds(falls_back):
+    def script(cls):
+        state = SimpleNamespace(mean=torch.zeros(()))
+
+        def running(data):
+            state.mean = 0.5 * state.mean + data.mean()
+            model(data, prior=state.mean)
+
+        return steps(build(cls, running), 5)
+
+    assert falls_back(script, "assigns to `mean`") == 0
+
+
+@pytest.mark.parametrize(
+    ("parts", "cause"),
+    [
+        (lambda: {"optim": pyro.optim.RMSprop({})}, "RMSprop"),
+        (lambda: {"loss": pyro.infer.TraceGraph_ELBO()}, "TraceGraph_ELBO"),
+        (lambda: {"loss": pyro.infer.Trace_ELBO().differentiable_loss}, "differentiable_loss"),
+    ],
+)
+def test_other_optimisers_and_losses(falls_back, parts, cause):
+    assert falls_back(lambda cls: steps(build(cls, **parts()), 5), cause) == 0
+
+
+def test_an_opaque_argument(falls_back):
+    assert falls_back(lambda cls: steps(build(cls), 5, DATA, np.ones(2)), "ndarray") == 0
+
+
+def test_a_handler_around_the_step(falls_back):
+    def script(cls):
+        svi = build(cls)
+        yield from steps(svi, 4)
+        with pyro.poutine.scale(scale=3.0):
+            yield from steps(svi, 2)
+        yield svi.step(DATA)
+
+    assert falls_back(script, "inside a Pyro handler") == 2
+
+
+def test_a_gradient_hook_added_later(falls_back):
+    def script(cls):
+        svi = build(cls)
+        yield from steps(svi, 4)
+        pyro.param("loc").register_hook(lambda grad: -grad)
+        yield from steps(svi, 3)
+
+    assert falls_back(script, "hook") == 1
+
+
+def test_the_number_of_graphs_is_bounded(falls_back, monkeypatch):
+    monkeypatch.setattr(driver, "MOST_GRAPHS", 1)
+
+    def script(cls):
+        svi = build(cls, lambda data: model(data, prior=prior))
+        for prior in (0.0, 1.0, 2.0, 0.0):  # noqa: B007
+            yield from steps(svi, 4)
+
+    assert falls_back(script, "`prior`") == 1 + 4
+
+
+def test_shapes_that_never_repeat(falls_back, monkeypatch):
+    monkeypatch.setattr(driver, "MOST_SIGNATURES", 3)
+
+    def script(cls):
+        svi = build(cls)
+        return [svi.step(DATA[:rows]) for rows in range(1, 7)]
+
+    assert falls_back(script, "shapes change") == 0
+
+
+def test_the_occasional_pyro_step_catches_hidden_state(monkeypatch):
+    monkeypatch.setattr(driver, "CHECK_EVERY", 3)
+    monkeypatch.setattr(driver, "MOST_DISAGREEMENTS", 1)
+    hidden = np.zeros(1)
+    svi = build(SVI, lambda data: model(data, prior=float(hidden[0])))
+    steps(svi, 3)
+    hidden[0] = 100
+    with pytest.warns(Notice, match="trace again"):
+        losses = steps(svi, 7)
+    assert max(losses[:3]) < 1000 < min(losses[3:])
+    hidden[0] = 0
+    with pytest.warns(Notice, match="keeps disagreeing"):
+        assert steps(svi, 3)[-1] < 1000
+
+
+def test_validation_on_the_first_step_and_after_a_nan():
+    bad = DATA * torch.nan
+    with pytest.raises(ValueError, match="support"):
+        build(SVI).step(bad)
+    svi = build(SVI)
+    steps(svi, 3)
+    with pytest.warns(UserWarning, match="NaN"):
+        svi.step(bad)
+    with pytest.raises(ValueError, match="loc"):
+        svi.step(DATA)
