@@ -116,6 +116,9 @@ class Choice:
             raise ValueError(f"Cannot build the guide {chosen.name}: {error}.") from None
         return chosen
 
+    def as_given(self) -> GuideLike:
+        return partial(self.family, **self.options)
+
     @property
     def name(self) -> str:
         listed = (name for name, entry in CATALOGUE.items() if entry.family is self.family)

@@ -1,1 +1,55 @@
 """Bayesian neural networks and VAEs on Pyro, with interchangeable guides."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from zoo.errors import DataError, Notice, TrainingError
+
+if TYPE_CHECKING:
+    from zoo import datasets
+    from zoo.data import read
+    from zoo.diagnostics import Diagnosis
+    from zoo.fitting import fit
+    from zoo.inference.svi import SVI
+    from zoo.models import BNN, VAE
+    from zoo.results.loading import load
+    from zoo.results.prediction import Prediction
+
+__all__ = [
+    "BNN",
+    "SVI",
+    "VAE",
+    "DataError",
+    "Diagnosis",
+    "Notice",
+    "Prediction",
+    "TrainingError",
+    "datasets",
+    "fit",
+    "load",
+    "read",
+]
+
+# Imported on first use, so that `zoo --help` does not wait for torch.
+_HOMES = {
+    "BNN": "models",
+    "SVI": "inference.svi",
+    "VAE": "models",
+    "Diagnosis": "diagnostics",
+    "Prediction": "results.prediction",
+    "fit": "fitting",
+    "load": "results.loading",
+    "read": "data",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "datasets":
+        return import_module("zoo.datasets")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'zoo' has no attribute {name!r}")
+    return getattr(import_module(f"zoo.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

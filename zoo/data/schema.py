@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zoo.data.arrays import Arrays
 from zoo.data.column import Column
 from zoo.data.folders import LabelledImages
 from zoo.data.images import Images
@@ -26,7 +27,7 @@ def check_lengths(rows: int, outcomes: int) -> None:
 class Schema:
     """The codecs of a fit. `targets` names the outcomes if they were columns of the data."""
 
-    inputs: Codec | None
+    inputs: Codec | Arrays | None
     outcomes: Codec
     targets: tuple[str, ...] = ()
 
@@ -73,7 +74,7 @@ class Schema:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Schema | Table | Images | Column):
+    if isinstance(value, Schema | Table | Images | Arrays | Column):
         own = ((field, getattr(value, field.name)) for field in fields(value))
         return {field.name: _plain(item) for field, item in own if item != field.default}
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
@@ -85,6 +86,6 @@ def _frozen(value: Any) -> Any:
     return tuple(map(_frozen, value)) if isinstance(value, list) else value
 
 
-def _codec(stored: dict[str, Any]) -> Codec:
-    kind = Table if "columns" in stored else Images
+def _codec(stored: dict[str, Any]) -> Any:
+    kind = Table if "columns" in stored else Images if "layout" in stored else Arrays
     return kind(**{name: _frozen(item) for name, item in stored.items()})

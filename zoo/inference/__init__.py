@@ -1,0 +1,1 @@
+"""The objective, the compiled step and the training loop. Knows no particular model."""

@@ -37,10 +37,19 @@ class Graph:
         return hashlib.sha256(f"{self.module.code}{layout}".encode()).hexdigest()
 
 
-# Operations that would only copy, alias or check a value.
+def _bounded_scatter(
+    into: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Any:
+    if end is None or end <= into.shape[dim]:
+        return NotImplemented
+    return into.slice_scatter(x, dim, start, into.shape[dim], step)
+
+
+# Operations that would only copy, alias or check a value, and an open end that overflows in vmap.
 _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.detach.default: lambda x: aten.alias.default(x),
     aten.copy.default: lambda into, x, *_: x.to(into.dtype).expand(into.shape).contiguous(),
+    aten.slice_scatter.default: _bounded_scatter,
     aten._linalg_check_errors.default: lambda *_, **__: None,
 }
 

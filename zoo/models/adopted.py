@@ -102,6 +102,7 @@ class Adopted(Network):
     ) -> None:
         super().__init__()
         self.module = copy.deepcopy(module).cpu().float().eval()
+        self.learning_rate, self.init_scale = (1e-3, 1e-3) if pretrained else (3e-3, 3e-3)
         chosen = self._choose(layers)
         watches = [_Watch(chosen, rows) for rows in (3, 5)]
         for watch, rows in zip(watches, (3, 5), strict=True):
@@ -172,8 +173,9 @@ class Adopted(Network):
         self.training = mode
         return self
 
-    def refresh(self, weights: Weights, x: Tensor) -> None:
+    def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
         if self._norms:
             for norm in self._norms:
                 norm.momentum = 1.0
+            weights = {name: value[0] for name, value in draw().items()}
             self._run(weights, x, batch_statistics=True, track=True)

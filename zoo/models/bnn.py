@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from zoo.errors import DataError
 from zoo.models.adopted import Adopted, outputs_of
-from zoo.models.networks import Dense, Network, convolutional
+from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import Layout, Program
-from zoo.models.recipe import Recipe, require
+from zoo.models.recipe import Recipe, is_positive, require
 
 
 class BNNModel(Program):
@@ -31,6 +31,7 @@ class BNN(Recipe):
 
     hidden: the sizes of the dense layers; `()` is a linear model. Images first pass through
         convolutions unless `hidden` is given.
+    bins: how many ramps each continuous input is expanded into; none if `hidden` is given.
     prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
         "input-dependent".
@@ -39,6 +40,7 @@ class BNN(Recipe):
     pretrained: centre the priors on its present weights and freeze the other layers.
     """
 
+    bins: int | str = "auto"
     network: nn.Module | None = None
     layers: tuple[str, ...] | None = None
     pretrained: bool = False
@@ -47,12 +49,13 @@ class BNN(Recipe):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        module = self.network
+        module, bins = self.network, self.bins
+        require("bins", bins, bins in ("auto", 0) or is_positive(bins, True), "a whole number")
         require("network", module, isinstance(module, nn.Module | None), "a torch.nn.Module")
         if module is None and (self.layers is not None or self.pretrained):
             raise DataError("layers and pretrained describe your own module. Pass it as network.")
-        if module is not None and (self.hidden, self.activation) != ("auto", "auto"):
-            raise DataError("hidden and activation do not apply to your own network.")
+        if module is not None and {self.hidden, self.activation, bins} != {"auto"}:
+            raise DataError("hidden, activation and bins do not apply to your own network.")
         if isinstance(self.layers, Collection):
             names = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
             object.__setattr__(self, "layers", names)
@@ -71,7 +74,12 @@ class BNN(Recipe):
         noise = self.noise
         if noise == "auto":
             noise = "per-column" if hidden == () else "input-dependent"
-        return replace(self, hidden=hidden, activation=activation, noise=noise)
+        bins = self.bins
+        if isinstance(bins, str):
+            most = min(8, layout.rows // 40, 256 // max(1, len(layout.continuous)))
+            bins = most if self.hidden == "auto" and most > 1 and not compact else 0
+        bins = int(bins) if layout.continuous else 0
+        return replace(self, hidden=hidden, activation=activation, noise=noise, bins=bins)
 
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
         """Choose the noise that matches the module's number of outputs."""
@@ -97,7 +105,11 @@ class BNN(Recipe):
             module = convolutional(example.shape[1:], (128,), likelihood.width, self.activation)
             network = Adopted(module, example, None, False)
         else:
-            network = Dense([example[0].numel(), *self.hidden, likelihood.width], self.activation)
+            sizes = [example[0].numel(), *self.hidden, likelihood.width]
+            if self.bins:
+                network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
+            else:
+                network = Dense(sizes, self.activation)
         return BNNModel(layout, self._priors(network, learn_prior), network, likelihood)
 
 

@@ -20,9 +20,21 @@ class Family(nn.Module):
     discrete = False
     filler = 0.0
     """A value in the support, which stands in for a gap before it is masked."""
+    expects = "numbers"
+    adjustable = False
+    """Whether recalibration may set `widen` and `extra`, which otherwise change nothing."""
+    widen: Tensor
+    extra: Tensor
+
+    @staticmethod
+    def rules_out(y: Tensor) -> Tensor:
+        """Which values lie outside the support. A gap does not."""
+        return y.isinf()
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__()
+        self.register_buffer("widen", torch.ones(columns))
+        self.register_buffer("extra", torch.zeros(columns))
 
     def start_from(self, y: Tensor) -> None:
         """Set constants and starting values from the outcomes, which may hold NaN."""
@@ -41,16 +53,17 @@ def _spread(y: Tensor) -> Tensor:
 
 
 class Normal(Family):
-    """y ~ N(f, σ²). Input-dependent noise multiplies σ by a second output's bounded exponential."""
+    """y ~ N(f, σ²). Input-dependent noise multiplies σ by a second output's bounded exponential.
 
-    widen: Tensor
+    Recalibration turns a learned σ into `widen`·σ + `extra`.
+    """
+
     floor: Tensor
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
-        self.learned = isinstance(noise, str)
+        self.learned = self.adjustable = isinstance(noise, str)
         self.width = 2 if noise == "input-dependent" else 1
-        self.register_buffer("widen", torch.ones(columns))
         # Without a floor, an outcome that can be fitted exactly has an unbounded likelihood.
         self.register_buffer("floor", torch.zeros(1 if noise == "shared" else columns))
         if self.learned:
@@ -68,7 +81,7 @@ class Normal(Family):
         log_noise: Tensor = self.log_noise
         if self.width == 2:
             log_noise = log_noise + 4 * torch.tanh(f[..., 1] / 4)
-        return (log_noise.exp() + self.floor) * self.widen
+        return (log_noise.exp() + self.floor) * self.widen + self.extra
 
     def forward(self, f: Tensor) -> dist.Distribution:
         return dist.Normal(f[..., 0], self.scale(f), validate_args=False)
@@ -99,6 +112,11 @@ class LogNormal(Normal):
     filler = 1.0
     centre: Tensor
     spread: Tensor
+    expects = "positive numbers"
+
+    @staticmethod
+    def rules_out(y: Tensor) -> Tensor:
+        return y <= 0
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
@@ -120,10 +138,18 @@ class LogNormal(Normal):
         return (y.log() - self.centre) / self.spread
 
 
-class Poisson(Family):
+class _Whole(Family):
+    discrete = True
+    expects = "whole numbers from zero up"
+
+    @staticmethod
+    def rules_out(y: Tensor) -> Tensor:
+        return (y < 0) | (y % 1 > 0)
+
+
+class Poisson(_Whole):
     """y ~ Poisson(ȳ·exp f), with ȳ the mean count."""
 
-    discrete = True
     centre: Tensor
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
@@ -172,31 +198,37 @@ class NegativeBinomial(Poisson):
 
 
 class Bernoulli(Family):
-    """y ~ Bernoulli(sigmoid f)."""
+    """y ~ Bernoulli(sigmoid f). Recalibration divides f by `widen`."""
 
+    adjustable = True
     discrete = True
+    expects = "values from 0 to 1"
+
+    @staticmethod
+    def rules_out(y: Tensor) -> Tensor:
+        return (y < 0) | (y > 1)
 
     def forward(self, f: Tensor) -> dist.Distribution:
-        return dist.Bernoulli(logits=f[..., 0], validate_args=False)
+        return dist.Bernoulli(logits=f[..., 0] / self.widen, validate_args=False)
 
     def log_probs(self, f: Tensor) -> Tensor:
-        return F.logsigmoid(torch.cat([-f, f], -1))
+        return F.logsigmoid(torch.cat([-f, f], -1) / self.widen[:, None])
 
 
-class Categorical(Family):
-    """y ~ Categorical(softmax f)."""
+class Categorical(_Whole):
+    """y ~ Categorical(softmax f). Recalibration divides f by `widen`."""
 
-    discrete = True
+    adjustable = True
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
         self.width = classes
 
     def forward(self, f: Tensor) -> dist.Distribution:
-        return dist.Categorical(logits=f, validate_args=False)
+        return dist.Categorical(logits=f / self.widen[:, None], validate_args=False)
 
     def log_probs(self, f: Tensor) -> Tensor:
-        return f.log_softmax(-1)
+        return self(f).logits
 
     def features(self, y: Tensor) -> Tensor:
         return (y[..., None] == torch.arange(self.width, device=y.device)).to(y.dtype).flatten(-2)

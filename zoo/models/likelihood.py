@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from zoo.models.families import FAMILIES, Family, Noise, Normal
+from zoo.models.families import FAMILIES, Family, Noise
 
 
 class Likelihood(nn.Module):
@@ -69,6 +69,11 @@ class Likelihood(nn.Module):
 
         return self.by_column(f, score)
 
+    def rules_out(self, y: Tensor) -> Tensor:
+        """Which rows hold a value that has no probability."""
+        blocks = zip(self.families, self.groups, strict=True)
+        return torch.cat([family.rules_out(self.select(y, g)) for family, g in blocks], -1).any(-1)
+
     def features(self, y: Tensor, mark_gaps: bool) -> Tensor:
         """Rows as an encoder's input. A gap is all zeros, and flagged if `mark_gaps`."""
         parts = []
@@ -82,11 +87,11 @@ class Likelihood(nn.Module):
         for family, group in zip(self.families, self.groups, strict=True):
             family.start_from(self.select(y, group))
 
-    def widen(self, factors: Tensor) -> None:
-        """Set the factor on each column's learned noise."""
+    def recalibrate(self, widen: Tensor, extra: Tensor) -> None:
+        """Set each adjustable column's correction. Gradients pass through to the arguments."""
         for family, group in zip(self.families, self.groups, strict=True):
-            if isinstance(family, Normal) and family.learned:
-                family.widen[:] = factors[group]
+            if family.adjustable:
+                family.widen, family.extra = widen[group], extra[group]
 
     def forward(self, f: Tensor) -> "Row":
         return Row(self, f)

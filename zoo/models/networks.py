@@ -1,6 +1,6 @@
 """Networks as functions of weights that someone else has sampled."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -25,9 +25,15 @@ class Network(nn.Module):
     sites: list[Weight]
     vectorised = True
     """Whether it is best run over many weight draws at once, with `vmap`."""
+    learning_rate = 0.01
+    init_scale = 0.01
+    """The standard deviation that a Normal guide starts with."""
 
-    def refresh(self, weights: Weights, x: Tensor) -> None:
-        """Recompute anything that the network remembers about its training inputs."""
+    def start_from(self, x: Tensor) -> None:
+        """Set any constants that come from the training inputs."""
+
+    def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
+        """Recompute anything that the network remembers about its training inputs, given one draw."""
 
 
 def _random(shape: tuple[int, ...], deviation: float) -> Tensor:
@@ -57,6 +63,53 @@ class Dense(Network):
             x = self.activation(x) if i else x
             x = guides.linear(x, weights[f"layer{i}.weight"], weights[f"layer{i}.bias"])
         return x
+
+
+class Binned(Dense):
+    """A perceptron that also sees each continuous input as ramps between its quantiles.
+
+    Thresholds and skewed inputs, which are common in tables, are then as easy to learn as
+    straight lines. This is the piecewise-linear encoding of Gorishniy et al. (2022).
+    """
+
+    start: Tensor
+    slope: Tensor
+    centre: Tensor
+
+    def __init__(
+        self, sizes: Sequence[int], activation: str, continuous: Sequence[int], bins: int
+    ) -> None:
+        super().__init__([sizes[0] + bins * len(continuous), *sizes[1:]], activation)
+        self._continuous = list(continuous)
+        self._all = len(continuous) == sizes[0]
+        for name in ("start", "slope", "centre"):
+            self.register_buffer(name, torch.zeros(bins, len(continuous)))
+
+    def start_from(self, x: Tensor) -> None:
+        x = x.flatten(1)[:: 1 + len(x) // 100_000]
+        levels = torch.linspace(0, 1, len(self.start) + 1).to(x)
+        knots = x[:, self._continuous].quantile(levels, dim=0, interpolation="nearest")
+        widths = knots.diff(dim=0)
+        self.start[:], self.slope[:] = knots[:-1], torch.where(widths > 0, 1 / widths, 0.0)
+        self.centre[:] = self._ramps(x).mean(0)
+
+    def _ramps(self, x: Tensor) -> Tensor:
+        values = x if self._all else x[:, self._continuous]
+        return 2 * ((values[:, None] - self.start) * self.slope).clamp(0, 1)
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        x = x.flatten(1)
+        return super().forward(
+            weights, torch.cat([x, (self._ramps(x) - self.centre).flatten(1)], 1)
+        )
+
+
+def continuous_columns(x: Tensor) -> tuple[int, ...]:
+    """The inputs of a table that take more than two values."""
+    if x.dim() != 2 or not x.numel():
+        return ()
+    low, high = x.aminmax(dim=0)
+    return tuple(((x > low) & (x < high)).any(0).nonzero()[:, 0].tolist())
 
 
 def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:

@@ -32,6 +32,8 @@ class Layout:
     image: tuple[int, ...] | None = None
     """(C, H, W) if the modelled columns are pixels."""
     gaps: bool = False
+    continuous: tuple[int, ...] = ()
+    """The inputs that take more than two values."""
     integer_inputs: bool = False
 
     def example(self) -> tuple[Tensor, Tensor]:
@@ -49,6 +51,8 @@ class Program(PyroModule):
 
     latent = 0
     """The size of each row's latent."""
+    beta = 1.0
+    """The weight on each row's KL."""
 
     def __init__(
         self, layout: Layout, priors: Priors, network: Network, likelihood: Likelihood
@@ -60,6 +64,11 @@ class Program(PyroModule):
     @pyro_method
     def global_model(self, *args: Any, **kwargs: Any) -> Weights:
         return self.priors()
+
+    def start_from(self, x: Tensor, y: Tensor) -> None:
+        """Set the constants and starting values that come from the training rows."""
+        self.network.start_from(x)
+        self.likelihood.start_from(y)
 
     def plate(self, batch: Tensor) -> pyro.plate:
         """These rows, as a batch out of all that were seen at build."""
@@ -76,6 +85,10 @@ class Program(PyroModule):
         """The outcomes as one training step should see them."""
         return y
 
-    def network_inputs(self, x: Tensor, y: Tensor) -> Tensor:
-        """What the network is fed for these observed rows."""
-        return x
+    def network_inputs(self, x: Tensor, y: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """What the network is fed (rows × samples, ...), and log p(z)/q(z) (rows, samples).
+
+        `noise` (rows or 1, samples, latent) is standard Normal. It becomes draws from the encoder
+        if y is given, and from the prior otherwise.
+        """
+        return x, noise.new_zeros(len(x), 1)

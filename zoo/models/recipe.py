@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from zoo.errors import DataError
-from zoo.models.families import CLASSES, COUNTS, FAMILIES
+from zoo.models.families import CLASSES, FAMILIES
 from zoo.models.likelihood import Likelihood
-from zoo.models.networks import ACTIVATIONS, Network
+from zoo.models.networks import ACTIVATIONS, Network, continuous_columns
 from zoo.models.priors import PRIORS, Priors
 from zoo.models.program import Layout, Program
 
@@ -122,23 +122,17 @@ class Recipe:
             classes=tuple(classes),
             units=(1.0,) * len(classes),
             gaps=bool(values.isnan().any()),
+            continuous=continuous_columns(x),
             integer_inputs=y is not None and not x.is_floating_point(),
         )
         model = self.settle(layout).program(layout)
-        model.likelihood.start_from(values)
-        return model.to(x.device)
+        model.to(x.device).start_from(x, values)
+        return model
 
 
 def check_support(family: str, values: Tensor, name: str) -> None:
     """Refuse values, in the user's units, that the family gives no probability."""
-    if family == "log-normal":
-        wrong, expected = values <= 0, "positive numbers"
-    elif family in (*COUNTS, "categorical"):
-        wrong, expected = (values < 0) | (values % 1 > 0), "whole numbers from zero up"
-    elif family == "bernoulli":
-        wrong, expected = (values < 0) | (values > 1), "values from 0 to 1"
-    else:
-        return
+    wrong, expected = FAMILIES[family].rules_out(values), FAMILIES[family].expects
     if wrong.any():
         row = int(wrong.nonzero()[0])
         raise DataError(

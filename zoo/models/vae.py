@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from guides.sites import Amortised
 from zoo.models.likelihood import Likelihood
 from zoo.models.networks import Dense, perceptron
-from zoo.models.priors import Priors, Weights
+from zoo.models.priors import Priors
 from zoo.models.program import Layout, Program
 from zoo.models.recipe import Recipe, is_positive, require
 
@@ -37,6 +37,7 @@ class VAEModel(Program, Amortised):
     ) -> None:
         super().__init__(layout, priors, decoder, likelihood)
         self.encoder, self.latent, self.beta = encoder, latent, beta
+        decoder.learning_rate = 2e-3 if layout.image else 5e-3
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self._arguments(x, y)
@@ -44,7 +45,8 @@ class VAEModel(Program, Amortised):
         with self.plate(x):
             with poutine.scale(scale=self.beta):
                 z = pyro.sample("z", self.latent_prior())
-            return pyro.sample("y", self.likelihood(self.decode(weights, z, x)), obs=y)
+            rows = self.likelihood(self.network(weights, _join(z, x)))
+            return pyro.sample("y", rows, obs=y)
 
     @pyro_method
     def local_guide(self, x: Tensor, y: Tensor | None = None) -> Tensor:
@@ -66,17 +68,19 @@ class VAEModel(Program, Amortised):
         loc, log_scale = self.encoder(features).chunk(2, -1)
         return dist.Normal(loc, log_scale.clamp(-12, 3).exp()).to_event(1)
 
-    def decode(self, weights: Weights, z: Tensor, x: Tensor) -> Tensor:
-        return self.network(weights, _join(z, x))
-
     def augment(self, y: Tensor) -> Tensor:
         """Draw binary pixels afresh from their grey levels."""
         if self.layout.image and self.layout.families[0] == "bernoulli":
             return torch.where(y.isnan(), y, (torch.rand_like(y) < y).to(y.dtype))
         return y
 
-    def network_inputs(self, x: Tensor, y: Tensor) -> Tensor:
-        return _join(self.encode(x, y).sample(), x)
+    def network_inputs(self, x: Tensor, y: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
+        prior = self.latent_prior()
+        q = prior.expand([len(x)]) if y is None else self.encode(x, y)
+        z = q.mean + q.stddev * noise.transpose(0, 1)
+        log_ratio = prior.log_prob(z) - q.log_prob(z)
+        given = x.repeat_interleave(len(z), 0)
+        return _join(z.transpose(0, 1).flatten(0, 1), given), log_ratio.T
 
 
 def _join(values: Tensor, x: Tensor) -> Tensor:

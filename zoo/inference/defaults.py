@@ -1,0 +1,127 @@
+"""The training options, and how each "auto" is settled from the size of the job."""
+
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from guides import BernoulliDropout
+from guides.catalogue import Choice
+from zoo.errors import DataError
+from zoo.inference.pair import Blueprint, Pair
+from zoo.inference.tuning import Plan, Rung
+from zoo.models.recipe import is_positive, require
+
+# Each runs from the weakest regulariser to the strongest.
+KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
+DROP_RATES = (0.002, 0.01, 0.03, 0.08, 0.2, 0.4)
+PRIOR_SCALES = (10.0, 5.0, 2.5, 1.4, 0.8, 0.5)
+
+FEWEST_ROWS_TO_HOLD_OUT = 30
+FEWEST_STEPS_TO_TUNE = 500
+FEWEST_STEPS_TO_COMPILE = 5000
+FEWEST_STEPS_TO_TRACE = 200
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `zoo.fit` that concern training, as the user gave them."""
+
+    steps: int | None
+    batch_size: int | None
+    lr: float | None
+    kl_weight: float | str
+    members: int | str
+    validation: float | str
+    seed: int
+    device: str | torch.device
+    compile: bool | str
+
+    def __post_init__(self) -> None:
+        for name, unset, whole in (
+            ("steps", None, True),
+            ("batch_size", None, True),
+            ("lr", None, False),
+            ("kl_weight", "auto", False),
+            ("members", "auto", True),
+        ):
+            value = getattr(self, name)
+            valid = value == unset or is_positive(value, whole)
+            require(name, value, valid, f"a positive{' whole' * whole} number or {unset!r}")
+        share, seed = self.validation, self.seed
+        valid = share == "auto" or (isinstance(share, Real) and 0 <= float(share) < 1)
+        require("validation", share, valid, "a share of the rows from 0 to below 1, or 'auto'")
+        require("seed", seed, isinstance(seed, Integral) and 0 <= seed < 2**63, "a whole number")
+        require(
+            "compile", self.compile, self.compile in (True, False, "auto"), "True, False or 'auto'"
+        )
+
+    def where(self) -> torch.device:
+        try:
+            return torch.zeros((), device="cpu" if self.device == "auto" else self.device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise DataError(f"The device {self.device!r} cannot be used here: {error}") from error
+
+    def member_count(self, blueprint: Blueprint, first: Pair) -> int:
+        """Several only where a member is cheap: a small dense network under a cheap guide."""
+        if not isinstance(self.members, str):
+            return int(self.members)
+        model, weights = first.model, first.model.priors.size
+        cheap = blueprint.choice.entry.parameters(weights) <= min(2 * weights, 200_000)
+        deep = len(model.priors.sites) > 2
+        return 4 if cheap and deep and model.network.vectorised and not model.latent else 1
+
+    def rows_per_step(self, rows: int) -> int:
+        return 128 if self.batch_size is None else min(int(self.batch_size), rows)
+
+    def plan(self, blueprint: Blueprint, first: Pair) -> Plan:
+        rows, model = blueprint.layout.rows, first.model
+        held_out = self._held_out(rows)
+        epoch = rows / self.rows_per_step(rows)
+        if model.layout.image:
+            stage = min(max(15 * epoch, 500), 6000)
+        elif model.network.vectorised:
+            stage = min(max(150 * epoch, 600), 3000)
+        else:
+            stage = min(max(4 * epoch, 300), 2000)
+        ladder = self._ladder(blueprint)
+        if not held_out or (self.steps or FEWEST_STEPS_TO_TUNE) < FEWEST_STEPS_TO_TUNE:
+            ladder = [{}]
+        if not isinstance(self.kl_weight, str):
+            ladder = [rung | {"kl_weight": float(self.kl_weight)} for rung in ladder]
+        steps = None if self.steps is None else int(self.steps)
+        lr = float(self.lr or model.network.learning_rate)
+        return Plan(ladder, int(stage), steps, lr, held_out)
+
+    def _held_out(self, rows: int) -> int:
+        if isinstance(self.validation, str):
+            return 0 if rows < FEWEST_ROWS_TO_HOLD_OUT else min(rows // 5, 500 + rows // 25, 2000)
+        return 0 if not self.validation else min(max(1, round(self.validation * rows)), rows - 1)
+
+    def _ladder(self, blueprint: Blueprint) -> list[Rung]:
+        """Only what the user left open is tuned."""
+        choice, dials = blueprint.choice, {}
+        if choice.entry.has_density:
+            if self.kl_weight == "auto":
+                dials["kl_weight"] = KL_WEIGHTS
+        else:
+            if issubclass(choice.family, BernoulliDropout) and "p" not in choice.options:
+                dials["p"] = DROP_RATES
+            if blueprint.recipe.prior_scale == "auto":
+                dials["prior_scale"] = PRIOR_SCALES
+        return [
+            dict(zip(dials, rung, strict=True)) for rung in zip(*dials.values(), strict=True)
+        ] or [{}]
+
+    def path(self, plan: Plan, members: int) -> str:
+        """Depends on the size of the job alone, never on the clock or the cache."""
+        if self.compile is True or (
+            self.compile == "auto" and plan.least_steps >= FEWEST_STEPS_TO_COMPILE
+        ):
+            return "compiled"
+        return "traced" if plan.least_steps * members >= FEWEST_STEPS_TO_TRACE else "eager"
+
+
+def wants_few_weights(choice: Choice) -> bool:
+    """Whether the guide costs so much per weight that a default network should be small."""
+    return choice.entry.parameters(10_000) > 50 * 10_000

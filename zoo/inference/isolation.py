@@ -1,0 +1,33 @@
+"""Running Pyro code without touching anyone else's."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import pyro
+import torch
+
+# Pyro's handler stack, its parameter store and torch's generator belong to the whole process.
+_LOCK = threading.RLock()
+
+
+@contextmanager
+def isolated(seed: int | None = None) -> Iterator[None]:
+    """Hold the lock, with an empty parameter store, no outer handlers and a private generator.
+
+    With no seed, the draws are fresh ones.
+    """
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
+    with (
+        _LOCK,
+        torch.random.fork_rng(devices),
+        pyro.get_param_store().scope(),
+        pyro.settings.context(module_local_params=False),
+        pyro.poutine.block(),
+    ):
+        if seed is None:
+            seed = torch.Generator().seed()
+        torch.default_generator.manual_seed(seed)
+        if devices:
+            torch.cuda.manual_seed_all(seed)
+        yield

@@ -1,0 +1,161 @@
+"""A predictive distribution for some rows: an equal mixture over weight draws and latents."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.models.families import Bernoulli, Categorical, Family
+from zoo.models.likelihood import Likelihood
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each part is a member's likelihood and its outputs (draws, rows, latent samples, width).
+
+    `log_ratio` (members, rows, latent samples) reweights latents that came from an encoder.
+    Results are in the model's units.
+    """
+
+    parts: Sequence[tuple[Likelihood, Tensor]]
+    log_ratio: Sequence[Tensor]
+
+    def _each(self, compute: Callable[[Likelihood, Tensor], Tensor]) -> Tensor:
+        return torch.cat([compute(likelihood, f) for likelihood, f in self.parts])
+
+    def functions(self) -> Tensor:
+        """Each draw's expected outcome: (draws, rows, columns)."""
+        return self._each(lambda likelihood, f: likelihood(f).mean.mean(2))
+
+    def moments(self) -> Tensor:
+        """The mean, the epistemic variance and the aleatoric variance: (3, rows, columns)."""
+        means = self._each(lambda likelihood, f: likelihood(f).mean)
+        noise = self._each(lambda likelihood, f: likelihood(f).variance).mean((0, 2))
+        functions = means.mean(2, keepdim=True)
+        # Measured from the first draw, so that equal draws have a variance of exactly zero.
+        offsets = (functions - functions[:1]).squeeze(2)
+        centre = offsets.mean(0)
+        epistemic = (offsets - centre).square().mean(0)
+        latent = (means - functions).square().mean((0, 2))
+        return torch.stack([functions[0, :, 0] + centre, epistemic, noise + latent])
+
+    def log_likelihood(self, y: Tensor) -> Tensor:
+        """log p(y | w) for each draw, joint over the columns: (draws, rows)."""
+        scores = (
+            likelihood(f).log_prob(y[:, None]) + log_ratio
+            for (likelihood, f), log_ratio in zip(self.parts, self.log_ratio, strict=True)
+        )
+        joint = _log_mean_exp(torch.cat(list(scores)), 2)
+        return joint.masked_fill(self.parts[0][0].rules_out(y), -math.inf)
+
+    def log_prob(self, y: Tensor) -> Tensor:
+        return _log_mean_exp(self.log_likelihood(y), 0)
+
+    def cell_log_prob(self, y: Tensor) -> Tensor:
+        """Each cell's own log density under prior latents, and zero for a gap."""
+        cells = self._each(lambda likelihood, f: likelihood.cell_log_prob(f, y[:, None]))
+        return _log_mean_exp(_log_mean_exp(cells, 2), 0)
+
+    def cdf(self, y: Tensor) -> Tensor:
+        """P(Y ≤ y) for y of shape (rows, columns). NaN for classes."""
+
+        def below(family: Family, group: list[int], f: Tensor) -> Tensor:
+            if isinstance(family, Bernoulli | Categorical):
+                return torch.full_like(f[..., 0], math.nan)
+            return family.cdf(f, y[:, None, group])
+
+        return self._each(lambda likelihood, f: likelihood.by_column(f, below)).mean((0, 2))
+
+    @cached_property
+    def _discrete(self) -> Tensor:
+        likelihood, f = self.parts[0]
+        flags = likelihood.by_column(
+            f[0, :, 0], lambda family, _, own: torch.full_like(own[..., 0], family.discrete)
+        )
+        return flags.bool()
+
+    def _step(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """P(Y < y) and P(Y ≤ y)."""
+        upper = self.cdf(y)
+        lower = self.cdf(y - 1) if self._discrete.any() else upper
+        return torch.where(self._discrete, lower, upper), upper
+
+    def pit(self, y: Tensor) -> Tensor:
+        """The CDF at y, randomised within a count's step so that a right model gives uniforms."""
+        lower, upper = self._step(y)
+        return torch.where(y.isnan(), y, lower + torch.rand_like(upper) * (upper - lower))
+
+    def covers(self, y: Tensor, level: float) -> Tensor:
+        """Whether each y lies within the equal-tailed interval, ends included."""
+        lower, upper = self._step(y)
+        return (upper >= (1 - level) / 2) & (lower < (1 + level) / 2)
+
+    @cached_property
+    def _axis(self) -> tuple[Tensor, Tensor]:
+        means = self._each(lambda likelihood, f: likelihood(f).mean).movedim(2, 0).flatten(0, 1)
+        spread = self._each(lambda likelihood, f: likelihood(f).variance).amin((0, 2)).sqrt()
+        return means.median(0).values, spread.clamp(1e-30, 1e30)
+
+    def _along(self, u: Tensor | float) -> Tensor:
+        """Points on an axis that is linear in the bulk and logarithmic in the tails."""
+        centre, spread = self._axis
+        return centre + spread * torch.as_tensor(u).sinh()
+
+    def quantile(self, level: float) -> Tensor:
+        """The least y with P(Y ≤ y) ≥ level, by bisection."""
+        low, width = torch.full_like(self._axis[0], -16.0), 32.0
+        for _ in range(24):
+            width /= 2
+            low += width * (self.cdf(self._along(low + width)) < level)
+        value = self._along(low + width)
+        return torch.where(self._discrete, value.round(), value)
+
+    def crps(self, y: Tensor) -> Tensor:
+        """∫ (F(t) − 1[t ≥ y])² dt by the midpoint rule, with the cell that holds y split."""
+        edges = [self._along(u) for u in torch.linspace(-2.2, 2.2, 81).sinh().mul(2).tolist()]
+        # A count's CDF is constant between whole numbers.
+        edges = [torch.where(self._discrete, edge.round(), edge) for edge in edges]
+        total = (edges[0] - y).clamp(min=0) + (y - edges[-1]).clamp(min=0)
+        for left, right in pairwise(edges):
+            below, cut = self.cdf((left + right) / 2), y.clamp(left, right)
+            total += below.square() * (cut - left) + (1 - below).square() * (right - cut)
+        return total
+
+    def sample(self, draw: Tensor) -> Tensor:
+        """Outcomes (n, rows, columns) from the weight draws numbered in `draw` (n,)."""
+        likelihood, f = self.parts[0]
+        first, rows = 0, torch.arange(f.shape[1])
+        latent = torch.randint(f.shape[2], (len(draw), len(rows)))
+        result = f.new_empty(*latent.shape, likelihood.columns)
+        for likelihood, f in self.parts:
+            own = (draw >= first) & (draw < first + len(f))
+            if own.any():
+                result[own] = likelihood(f[draw[own, None] - first, rows, latent[own]]).sample()
+            first += len(f)
+        return result
+
+    def typical(self) -> Tensor:
+        """The mean of each number and the likeliest code of each category: (rows, columns)."""
+        result = self.functions().mean(0)
+        for column in result[0].isnan().nonzero()[:, 0].tolist():
+            result[:, column] = self.class_probs(column).mean(0).argmax(1)
+        return result
+
+    def class_probs(self, column: int) -> Tensor:
+        """Each draw's probabilities for one column of classes: (draws, rows, classes)."""
+
+        def probs(likelihood: Likelihood, outputs: Tensor) -> Tensor:
+            family: Any
+            family, group, f = next(p for p in likelihood.parts(outputs) if column in p[1])
+            return family.log_probs(f.double())[..., group.index(column), :].exp().mean(2)
+
+        return self._each(probs)
+
+
+def _log_mean_exp(values: Tensor, axis: int) -> Tensor:
+    return values.logsumexp(axis) - math.log(values.shape[axis])

@@ -1,0 +1,70 @@
+"""The evidence lower bound of one batch, in its three parts."""
+
+from typing import Any, NamedTuple
+
+import torch
+from pyro import poutine
+from pyro.distributions import Delta
+from pyro.poutine.util import site_is_subsample
+from torch import Tensor
+from torch.distributions import kl_divergence
+
+import guides
+from zoo.models.program import ROWS
+
+
+class Terms(NamedTuple):
+    likelihood: Tensor
+    """E log p(yₙ | w, zₙ), averaged over the batch's rows."""
+    local_kl: Tensor
+    """KL(q(zₙ) ‖ p(zₙ)), averaged over the batch's rows."""
+    global_kl: Tensor
+    """KL(q(w) ‖ p(w)), summed over the weights."""
+
+    def loss(self, global_weight: Tensor | float, local_weight: Tensor | float) -> Tensor:
+        """Nats per row. With weights of 1/N and 1, this is −ELBO/N."""
+        return global_weight * self.global_kl + local_weight * self.local_kl - self.likelihood
+
+
+def terms(model: Any, guide: Any, x: Tensor, y: Tensor) -> Terms:
+    """One-sample estimates, with noise per row and closed-form KLs wherever they exist.
+
+    The plate's own scale is not used: the row count would be baked into a traced step.
+    """
+    q = poutine.trace(guide).get_trace(x, y)
+    p = poutine.trace(poutine.replay(guides.per_row(model), trace=q)).get_trace(x, y)
+    q_sites, p_sites = _samples(q), _samples(p)
+    likelihood, kl = y.new_zeros(()), [y.new_zeros(()), y.new_zeros(())]
+    for name, site in (q_sites | p_sites).items():
+        if site["is_observed"] and name in p_sites:
+            likelihood = likelihood + _log_prob(site)
+            continue
+        if name not in q_sites:
+            raise ValueError(f"The guide does not sample the model's site {name!r}.")
+        per_row = any(frame.name == ROWS for frame in site["cond_indep_stack"])
+        kl[per_row] = kl[per_row] + _kl(q_sites[name], p_sites.get(name))
+    return Terms(likelihood / len(x), kl[True] / len(x), kl[False])
+
+
+def _samples(trace: Any) -> dict[str, dict[str, Any]]:
+    nodes = trace.nodes.items()
+    return {name: s for name, s in nodes if s["type"] == "sample" and not site_is_subsample(s)}
+
+
+def _log_prob(site: dict[str, Any]) -> Tensor:
+    return site["fn"].log_prob(site["value"]).sum()
+
+
+def _kl(q: dict[str, Any], p: dict[str, Any] | None) -> Tensor:
+    if not (q["fn"].has_rsample or q["is_observed"]):
+        raise ValueError(f"The guide's site {q['name']!r} must be reparameterisable.")
+    if isinstance(q["fn"], Delta):
+        # An AutoGuide keeps the Jacobian here, which Pyro's closed-form KL would drop.
+        jacobian = torch.as_tensor(q["fn"].log_density).sum()
+        return jacobian if p is None else jacobian - _log_prob(p)
+    if p is None:
+        return _log_prob(q)
+    try:
+        return kl_divergence(q["fn"], p["fn"]).sum()
+    except NotImplementedError:
+        return _log_prob(q) - _log_prob(p)

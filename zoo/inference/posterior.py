@@ -1,0 +1,172 @@
+"""Predicting with whole draws of the weights, the same ones for every row."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from guides.laplace import GaussNewtonLaplace
+from zoo.inference.isolation import isolated
+from zoo.inference.mixture import Mixture
+from zoo.inference.pair import Pair
+from zoo.models.priors import Weights
+
+_OUTPUTS = 1 << 21
+"""Network outputs held at once."""
+_WEIGHTS = 1 << 24
+"""Drawn weights held at once. Beyond that, they are drawn again from their seeds."""
+_ACTIVATIONS = 1 << 17
+"""Values in one layer of a forward pass, few enough to stay in the processor's cache."""
+
+
+class Posterior:
+    """`draws` weight draws shared evenly among the members, or each member's mean weights.
+
+    Every row gets the same draws, and the same `samples` of noise for its latent, so its answer
+    does not depend on the other rows.
+    """
+
+    def __init__(
+        self,
+        members: Sequence[Pair],
+        draws: int | None = None,
+        seed: int | None = 0,
+        *,
+        samples: int = 64,
+        mean_weights: bool = False,
+    ) -> None:
+        model = members[0].model
+        if mean_weights or (draws is None and members[0].is_point):
+            draws = len(members)
+        elif draws is None:
+            each = 200 if model.network.vectorised and not model.latent else 32
+            draws = -(-each // len(members)) * len(members)
+        generator = torch.Generator()
+        generator.manual_seed(generator.seed() if seed is None else seed)
+        self.device = model.priors.scale.device
+        self.members, self.draws = members[:draws], draws
+        self.noise = torch.randn(
+            1, samples if model.latent else 1, model.latent, generator=generator
+        )
+        self._mean_weights = mean_weights
+        self._plan = []
+        for index in range(len(self.members)):
+            share = torch.arange(index, draws, len(members))
+            blocks = share.split(max(1, _WEIGHTS // model.priors.size))
+            seeds = torch.randint(2**62, (len(blocks),), generator=generator).tolist()
+            self._plan.append([(len(block), own) for block, own in zip(blocks, seeds, strict=True)])
+        self._kept: dict[int, Weights] | None = (
+            {} if draws * model.priors.size <= _WEIGHTS else None
+        )
+
+    def _weights(self, index: int) -> Iterator[Weights]:
+        pair = self.members[index]
+        for count, seed in self._plan[index]:
+            weights = None if self._kept is None else self._kept.get(seed)
+            if weights is None:
+                with isolated(seed), torch.no_grad():
+                    weights = pair.mean_weights() if self._mean_weights else pair.draw(count)
+            if self._kept is not None:
+                self._kept[seed] = weights
+            yield weights
+
+    def weights(self) -> Weights:
+        """All the draws, by site."""
+        blocks = [block for i in range(len(self.members)) for block in self._weights(i)]
+        return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
+
+    def chunks(self, rows: int, per_row: int = 0) -> Iterator[slice]:
+        """Slices of the rows that fit in memory, with `per_row` further values for each."""
+        width = self.members[0].model.likelihood.width
+        size = max(1, _OUTPUTS // (self.draws * self.noise.shape[1] * width + per_row))
+        return (slice(start, start + size) for start in range(0, rows, size))
+
+    def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
+        """The predictive distribution. Given y, latents come from the encoder and are reweighted."""
+        parts, log_ratios = [], []
+        x, noise = x.to(self.device), (self.noise if noise is None else noise).to(self.device)
+        y = None if y is None else y.to(self.device)
+        for index, pair in enumerate(self.members):
+            with isolated(0), torch.no_grad():
+                inputs, log_ratio = pair.model.network_inputs(x, y, noise)
+                f = torch.cat([_outputs(pair, block, inputs) for block in self._weights(index)])
+            parts.append((pair.model.likelihood, f.unflatten(1, log_ratio.shape)))
+            log_ratios.append(log_ratio)
+        return Mixture(parts, log_ratios)
+
+    @torch.no_grad()
+    def over_rows(
+        self,
+        compute: Callable[[Mixture, slice], Tensor],
+        x: Tensor,
+        y: Tensor | None = None,
+        *,
+        axis: int = 0,
+        per_row: int = 0,
+    ) -> Tensor:
+        """`compute(mixture, rows)` for each chunk of rows, joined along `axis`."""
+        result = torch.empty(0)
+        for rows in self.chunks(len(x), per_row):
+            part = compute(self.mixture(x[rows], None if y is None else y[rows]), rows)
+            if rows.start == 0:
+                result = part.new_empty(*part.shape[:axis], len(x), *part.shape[axis + 1 :])
+            result.narrow(axis, rows.start, part.shape[axis]).copy_(part)
+        return result
+
+    def log_prob(self, x: Tensor, y: Tensor) -> Tensor:
+        """log p(y | x) for each row, importance-sampled over any latent."""
+        y = y.to(self.device)
+        return self.over_rows(lambda mixture, rows: mixture.log_prob(y[rows]), x, y)
+
+    @torch.no_grad()
+    def simulate(self, x: Tensor, draw: Tensor, noisy: bool = True) -> Tensor:
+        """Outcomes (n, rows, columns) from these weight draws, with a fresh latent for each row.
+
+        Without noise they are typical rows, averaged over all draws. Call it under `isolated`.
+        """
+        parts = []
+        for rows in self.chunks(len(x)):
+            mixture = self.mixture(x[rows], noise=torch.randn(len(x[rows]), *self.noise.shape[1:]))
+            parts.append(mixture.sample(draw) if noisy else mixture.typical()[None])
+        return torch.cat(parts, 1)
+
+
+def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool = True) -> Tensor:
+    """One outcome for each row of x, with the rows spread over many draws of the weights."""
+    result = torch.empty(len(x), members[0].model.likelihood.columns)
+    with isolated(seed):
+        first = int(torch.randint(len(members), ()))
+        groups = torch.randperm(len(x)).tensor_split(min(len(x), 32 * len(members)))
+        for index, rows in enumerate(groups, first):
+            member, own_seed = members[index % len(members)], int(torch.randint(2**62, ()))
+            posterior = Posterior([member], 1, own_seed, samples=1)
+            result[rows] = posterior.simulate(x[rows], torch.tensor([0]), noisy)[0].cpu()
+    return result
+
+
+def _outputs(pair: Pair, weights: Weights, inputs: Tensor) -> Tensor:
+    """The network's outputs (draws, rows, width), linearised for a Laplace approximation."""
+    network, guide = pair.model.network, pair.shared
+    apply: Callable[[Weights, Tensor], Tensor] = network
+    if isinstance(guide, GaussNewtonLaplace) and guide.has_precision:
+        apply = partial(_linearised, network, guide.mode())
+    draws = len(next(iter(weights.values())))
+    widest = max(site.shape[0] if site.shape else 1 for site in pair.model.priors.sites)
+    rows = min(len(inputs), max(128, _ACTIVATIONS // max(widest, inputs[0].numel())))
+    group = max(1, _ACTIVATIONS // (rows * widest)) if network.vectorised else 1
+    result = inputs.new_empty(draws, len(inputs), pair.model.likelihood.width, dtype=torch.float32)
+    for first in range(0, draws, group):
+        which = first if group == 1 else slice(first, first + group)
+        own = {name: value[which] for name, value in weights.items()}
+        run = apply if group == 1 else torch.vmap(apply, in_dims=(0, None))
+        for start in range(0, len(inputs), rows):
+            result[which, start : start + rows] = run(own, inputs[start : start + rows])
+    return result
+
+
+def _linearised(network: torch.nn.Module, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
+    mode = {name: value.detach() for name, value in mode.items()}
+    offsets = {name: weights[name] - mode[name] for name in mode}
+    value, change = torch.func.jvp(lambda at: network(at, x), (mode,), (offsets,))[:2]
+    return value + change

@@ -1,0 +1,150 @@
+"""How long to train and how hard to regularise, settled on held-out training rows.
+
+Training is a series of stages, each with a learning rate that falls to zero:
+
+1. a first stage on the weakest rung of a ladder of regularisers, and a shorter one on each
+   stronger rung; the strongest rung that scores as well as the best is kept;
+2. longer and longer stages on that rung, for as long as the score improves;
+3. a last stage on every row, so that holding rows out wastes none.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.errors import TrainingError
+from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, recalibrate, spread_out
+from zoo.inference.run import Run, Snapshot
+
+Rung = dict[str, float]
+
+_LEAST_GAIN = 0.01
+"""Nats per row for which more training is worth it."""
+_DOUBLINGS = 3
+
+
+@dataclass(frozen=True)
+class Plan:
+    ladder: Sequence[Rung]
+    stage: int
+    """Steps in the first stage."""
+    steps: int | None
+    """Steps in all, if the user fixed them."""
+    lr: float
+    held_out: int
+    """Rows in each fold."""
+
+    @property
+    def least_steps(self) -> int:
+        return self.steps or self.stage * (len(self.ladder) + 5) // 2
+
+
+class Result(NamedTuple):
+    evidence: Evidence | None
+    correction: Correction
+
+
+class _Trial(NamedTuple):
+    snapshot: Snapshot
+    correction: Correction
+    scores: Tensor
+
+    def gain_over(self, other: "_Trial") -> tuple[float, float]:
+        """The mean difference in score, and its standard error."""
+        gain = (self.scores - other.scores).nan_to_num(0.0, 1e6, -1e6)
+        return float(gain.mean()), float(gain.std(correction=0)) / math.sqrt(len(gain))
+
+
+def _rates(peak: float, steps: int) -> Tensor:
+    """A short warm-up, then half a cosine."""
+    along = (torch.arange(steps) + 0.5) / max(steps, 1)
+    return peak * (along / 0.02).clamp(max=1) * (1 + torch.cos(math.pi * along)) / 2
+
+
+class _Tuner:
+    def __init__(self, run: Run, plan: Plan) -> None:
+        self.run, self.plan = run, plan
+        rows, members = len(run.x), len(run.pairs)
+        order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
+        # Members share a fold in twos, so that what is scored and recalibrated is a mixture.
+        count = min(max(1, members // 2), rows // plan.held_out) if plan.held_out else 0
+        self.folds, training = [], [order] * members
+        for index in range(count):
+            start, end = index * plan.held_out, (index + 1) * plan.held_out
+            own = order[start:end]
+            self.folds.append(Fold(run.pairs[index::count], run.x[own], run.y[own]))
+            training[index::count] = [torch.cat([order[:start], order[end:]])] * len(
+                run.pairs[index::count]
+            )
+        self.first_rows = training[0]
+        run.train_on(training)
+
+    def stage(self, steps: int, name: str) -> _Trial:
+        run = self.run
+        run.say(name)
+        run.advance(_rates(self.plan.lr, steps))
+        if self.folds:
+            run.members()
+            return _Trial(run.snapshot(), *recalibrate(self.folds))
+        score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
+        return _Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
+
+    def climb(self, first: int) -> _Trial:
+        trials: list[_Trial] = []
+        for rung in self.plan.ladder:
+            self.run.dials |= rung
+            trials.append(self.stage(first // 2 if trials else first, "tuning"))
+            best = max(trials, key=lambda trial: float(trial.scores.mean().nan_to_num(-math.inf)))
+            gain, error = trials[-1].gain_over(best)
+            if gain < -0.1 - 3 * error:
+                break
+        gains = ((trial, *trial.gain_over(best)) for trial in reversed(trials))
+        return next(trial for trial, gain, error in gains if gain >= -error / 2)
+
+    def lengthen(self, best: _Trial) -> tuple[_Trial, int]:
+        """The best trial, and the steps in the stage that gave it."""
+        steps = self.plan.stage
+        for doubling in range(_DOUBLINGS):
+            self.run.restore(best.snapshot)
+            trial = self.stage(self.plan.stage * 2**doubling, "training")
+            gain, error = trial.gain_over(best)
+            if gain > 0:
+                best, steps = trial, self.plan.stage * 2**doubling
+            if gain < _LEAST_GAIN + error:
+                break
+        return best, steps
+
+
+def train(run: Run, plan: Plan) -> Result:
+    """Train the run's members, and leave them up to date but not yet corrected."""
+    tuner = _Tuner(run, plan)
+    if plan.steps is None:
+        best, last = tuner.lengthen(tuner.climb(plan.stage))
+    else:
+        share = 0.65 if tuner.folds else 1.0
+        best = tuner.climb(math.ceil(share * plan.steps * 2 / (len(plan.ladder) + 1)))
+        last = plan.steps - run.steps
+    run.restore(best.snapshot)
+    evidence = None
+    if tuner.folds:
+        run.members()
+        rows = spread_out(tuner.first_rows, tuner.first_rows)[0]
+        evidence = cross_fitted(tuner.folds, (run.x[rows], run.y[rows]))
+        run.train_on([torch.arange(len(run.x))] * len(run.pairs))
+        run.say("finishing")
+        run.advance(_rates(plan.lr, last))
+    _refuse_blow_up(run.history["loss"])
+    run.members()
+    return Result(evidence, best.correction)
+
+
+def _refuse_blow_up(loss: Sequence[float]) -> None:
+    start, end = loss[0], float(torch.as_tensor(loss[-20:]).nanmedian())
+    if not end < start + 100 * (1 + abs(start)):
+        raise TrainingError(
+            f"The loss diverged: it rose from {start:.3g} to {end:.3g} nats per row. Lower `lr`."
+        )

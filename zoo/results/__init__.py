@@ -1,0 +1,1 @@
+"""What a fit answers, in the user's units, and how it is saved."""

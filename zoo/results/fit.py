@@ -1,0 +1,132 @@
+"""What every fit can do."""
+
+import os
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.data import Schema
+from zoo.diagnostics import Diagnosis, checks
+from zoo.errors import DataError
+from zoo.files import replacing
+from zoo.inference.held_out import gather
+from zoo.inference.posterior import Posterior
+from zoo.models.recipe import is_positive, require
+from zoo.results import storage
+from zoo.results.exporting import export
+from zoo.results.record import Record
+from zoo.results.verdicts import judge, leave_one_out
+
+
+class Fit:
+    """A trained model. `zoo.fit` and `zoo.load` make these."""
+
+    def __init__(self, record: Record) -> None:
+        self._record = record
+
+    @property
+    def model(self) -> Any:
+        """The first member's Pyro model, `model(x, y)`, in standardised units."""
+        return self._record.members[0].model
+
+    @property
+    def guide(self) -> Any:
+        """The first member's Pyro guide."""
+        return self._record.members[0].guide
+
+    @property
+    def history(self) -> dict[str, np.ndarray]:
+        """Per step, in nats: `loss`, `likelihood` and `local_kl` per row, and the weights' `kl`."""
+        return self._record.history
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Every option as it was used, with each "auto" settled."""
+        return dict(self._record.settings)
+
+    @property
+    def schema(self) -> Schema:
+        """The columns or images that the fit takes and gives."""
+        return self._record.schema
+
+    def __repr__(self) -> str:
+        shown = ("guide", "likelihood", "members", "steps")
+        settings = ", ".join(f"{name}={self._record.settings[name]!r}" for name in shown)
+        recipe, layout = self._record.blueprint.recipe, self._record.blueprint.layout
+        return f"<{type(recipe).__name__} fit to {layout.rows:,} rows: {settings}>"
+
+    def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
+        require(
+            "draws", draws, draws is None or is_positive(draws, True), "a positive whole number"
+        )
+        return Posterior(self._record.members, draws, seed, **options)
+
+    def _rows(self, data: Any, y: Any = None) -> tuple[Tensor, Tensor]:
+        """Encoded inputs and outcomes: of `data` where it has any outcome, or of training."""
+        if data is None:
+            if y is not None:
+                raise DataError("y was given without data. Pass the rows that it belongs to.")
+            if self._record.data is None:
+                raise DataError(
+                    "This fit was saved without its training data. Pass data, or save with "
+                    "include_data=True."
+                )
+            return self._record.data
+        x, values = encode(self.schema, *self.schema.split(data, y))
+        known = ~values.isnan().all(1)
+        if not known.any():
+            raise DataError("No row has an observed value to score.")
+        return x[known], values[known]
+
+    def posterior(self, draws: int = 200, *, seed: int | None = 0) -> dict[str, np.ndarray]:
+        """Draws (draws, *shape) of each weight site, in standardised units."""
+        weights = self._posterior(draws, seed).weights()
+        return {name: values.cpu().numpy() for name, values in weights.items()}
+
+    def diagnose(self, data: Any = None, y: Any = None) -> Diagnosis:
+        """Check the fit: on `data`, which it must not have seen, or on the rows it held out."""
+        record = self._record
+        verdicts = record.held_out
+        if data is not None or y is not None:
+            verdicts = judge(gather(record.members, *self._rows(data, y), record.data))
+        convergence = checks.convergence(record.history["loss"])
+        return Diagnosis([convergence, *verdicts, leave_one_out(record)])
+
+    def to_arviz(
+        self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0
+    ) -> Any:
+        """The installed ArviZ's container, with one chain, for `data` or the training rows."""
+        draws = draws or (400 if self.model.network.vectorised and not self.model.latent else 100)
+        posterior = self._posterior(draws, seed, samples=16)
+        return export(posterior, self.schema.outcomes, *self._rows(data, y), seed)
+
+    def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
+        """Write one file, with no pickle in it. A failure leaves any earlier file as it was."""
+        with replacing(path) as scratch:
+            scratch.write_bytes(storage.dumps(self._record, include_data))
+
+    def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:
+        blueprint = self._record.blueprint
+        network = blueprint.recipe.options().get("network")
+        return storage.dumps(self._record, include_data), network, blueprint.choice.as_given()
+
+    def __getstate__(self) -> tuple[bytes, Any, Any]:
+        return self._state(include_data=False)
+
+    def __setstate__(self, state: tuple[bytes, Any, Any]) -> None:
+        self._record = storage.loads(state[0], "The pickled fit", *state[1:])
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        twin = type(self).__new__(type(self))
+        twin.__setstate__(self._state(include_data=self._record.data is not None))
+        return twin
+
+
+def encode(schema: Schema, inputs: Any, outcomes: Any) -> tuple[Tensor, Tensor]:
+    """Rows as a model takes them."""
+    y = torch.as_tensor(schema.outcomes.encode(outcomes))
+    if schema.inputs is None:
+        return y.new_zeros(len(y), 0), y
+    return torch.as_tensor(schema.inputs.features(inputs)), y

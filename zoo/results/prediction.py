@@ -1,0 +1,213 @@
+"""A predictive distribution for some rows, in the user's units and labels."""
+
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy.special import entr
+from torch import Tensor
+
+from zoo.data import Table
+from zoo.data.schema import check_lengths
+from zoo.inference.isolation import isolated
+from zoo.inference.mixture import Mixture
+from zoo.inference.posterior import Posterior
+from zoo.models.recipe import is_positive, require
+from zoo.results.units import log_jacobian
+
+
+class Prediction:
+    """Computes what is asked of it, in chunks of rows, from one set of weight draws.
+
+    Shapes are (rows,) for one outcome and (rows, k) for several. Where a fit has both kinds of
+    outcome, `mean`, `interval` and the like cover the numbers, and `labels` and the like the
+    classes. With several outcomes that are classes, `probs` and `classes` are lists.
+    """
+
+    def __init__(self, posterior: Posterior, x: Tensor, outcomes: Table, index: pd.Index) -> None:
+        self._posterior, self._x, self._outcomes, self._index = posterior, x, outcomes, index
+        self._numeric = [i for i, column in enumerate(outcomes.columns) if not column.classes]
+        self._labelled = [i for i, column in enumerate(outcomes.columns) if column.classes]
+
+    def __len__(self) -> int:
+        return len(self._x)
+
+    def __repr__(self) -> str:
+        return f"Prediction of {', '.join(self._outcomes.names)} for {len(self):,} rows"
+
+    def _over_rows(self, compute: Callable[[Mixture, slice], Tensor], **options: int) -> np.ndarray:
+        return self._posterior.over_rows(compute, self._x, **options).cpu().numpy()
+
+    def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:
+        columns = [self._outcomes.columns[i] for i in self._numeric]
+        result = values[..., self._numeric] * np.array([column.scale for column in columns])
+        if shifted:
+            result += np.array([column.shift for column in columns])
+        return result[..., 0] if len(columns) == 1 else result
+
+    def _need(self, columns: list[int]) -> None:
+        if not columns:
+            kind, use = ("classes", "labels or probs") if self._labelled else ("numbers", "mean")
+            raise AttributeError(f"This fit predicts {kind}. Use {use}.")
+
+    @cached_property
+    def _moments(self) -> np.ndarray:
+        self._need(self._numeric)
+        return self._over_rows(lambda mixture, _: mixture.moments(), axis=1)
+
+    @property
+    def mean(self) -> np.ndarray:
+        return self._numbers(self._moments[0])
+
+    @property
+    def epistemic_std(self) -> np.ndarray:
+        """The spread of the expected outcome over weight draws: what more data would remove."""
+        return self._numbers(np.sqrt(self._moments[1], dtype=float), shifted=False)
+
+    @property
+    def aleatoric_std(self) -> np.ndarray:
+        """The noise that would remain if the weights were known."""
+        return self._numbers(np.sqrt(self._moments[2], dtype=float), shifted=False)
+
+    @property
+    def std(self) -> np.ndarray:
+        return np.hypot(self.epistemic_std, self.aleatoric_std)
+
+    def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
+        """The mixture's equal-tailed interval (low, high) that holds this much probability."""
+        self._need(self._numeric)
+        require("level", level, is_positive(level) and level < 1, "between 0 and 1, such as 0.9")
+        tails = ((1 - level) / 2, (1 + level) / 2)
+        ends = self._over_rows(lambda m, _: torch.stack([m.quantile(t) for t in tails]), axis=1)
+        return self._numbers(ends[0]), self._numbers(ends[1])
+
+    @property
+    def functions(self) -> np.ndarray:
+        """(draws, rows): the expected outcome under each weight draw, so one whole function."""
+        self._need(self._numeric)
+        return self._numbers(self._over_rows(lambda mixture, _: mixture.functions(), axis=1))
+
+    def log_prob(self, y: Any) -> np.ndarray:
+        """The log density of each row's outcomes together. Missing ones are integrated out."""
+        values = torch.as_tensor(self._outcomes.encode(y), device=self._posterior.device)
+        check_lengths(len(self), len(values))
+        scores = self._over_rows(lambda mixture, rows: mixture.log_prob(values[rows]))
+        return scores + log_jacobian(self._outcomes, values)
+
+    def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
+        """(n, rows) outcomes with noise. The rows of one sample share a weight draw."""
+        require("n", n, is_positive(n, whole=True), "a positive whole number")
+        with isolated(seed):
+            draws = self._posterior.draws
+            draw = torch.randperm(draws).repeat(-(-n // draws))[:n]
+            values = self._over_rows(lambda mixture, _: mixture.sample(draw), axis=1, per_row=n)
+        if not self._labelled:
+            return self._numbers(values)
+        parts = [
+            self._classes(i)[values[..., i].astype(int)]
+            if column.classes
+            else values[..., i].astype(float) * column.scale + column.shift
+            for i, column in enumerate(self._outcomes.columns)
+        ]
+        return _together(parts)
+
+    def _classes(self, column: int) -> np.ndarray:
+        classes = self._outcomes.columns[column].classes
+        return np.array(classes, dtype=None if len(set(map(type, classes))) == 1 else object)
+
+    @cached_property
+    def _by_class(self) -> list[np.ndarray]:
+        """For each outcome, its probabilities and then the mean entropy of a draw."""
+        self._need(self._labelled)
+
+        def summarise(mixture: Mixture, _: slice) -> Tensor:
+            parts = []
+            for column in self._labelled:
+                probs = mixture.class_probs(column)
+                parts += [probs.mean(0), torch.special.entr(probs).sum(2, keepdim=True).mean(0)]
+            return torch.cat(parts, 1)
+
+        ends = np.cumsum([len(self._classes(i)) + 1 for i in self._labelled])
+        return np.split(self._over_rows(summarise), ends[:-1], axis=1)
+
+    def _class_fields(self, position: int) -> dict[str, np.ndarray]:
+        probs, expected = self._by_class[position][:, :-1], self._by_class[position][:, -1]
+        entropy = entr(probs).sum(1)
+        return {
+            "label": self._classes(self._labelled[position])[probs.argmax(1)],
+            "entropy": entropy,
+            "mutual_information": np.maximum(entropy - expected, 0),
+        }
+
+    def _class_field(self, name: str) -> np.ndarray:
+        return _together([self._class_fields(i)[name] for i in range(len(self._by_class))])
+
+    @property
+    def classes(self) -> Any:
+        """The sorted labels, in the order of the columns of `probs`."""
+        self._need(self._labelled)
+        return _only([self._classes(column) for column in self._labelled])
+
+    @property
+    def probs(self) -> Any:
+        return _only([summary[:, :-1] for summary in self._by_class])
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self._class_field("label")
+
+    @property
+    def entropy(self) -> np.ndarray:
+        return self._class_field("entropy")
+
+    @property
+    def mutual_information(self) -> np.ndarray:
+        """What each row's outcome would say about the weights, in nats (Houlsby et al. 2011).
+
+        For a number it is ½·log(total / aleatoric variance), which is exact for Normals.
+        """
+        if self._labelled:
+            return self._class_field("mutual_information")
+        return np.log(self.std / self.aleatoric_std)
+
+    def most_informative(self, n: int | None = None) -> np.ndarray:
+        """Positions of the `n` rows that are best labelled next, by mutual information."""
+        require("n", n, n is None or is_positive(n, whole=True), "a positive whole number")
+        information = self.mutual_information.reshape(len(self), -1).sum(1)
+        return np.argsort(-information, kind="stable")[:n]
+
+    def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+        """A row for each input row. With several outcomes, columns begin with their names."""
+        fields: dict[int, dict[str, np.ndarray]] = {}
+        if self._numeric:
+            numbers = {
+                name: getattr(self, name)
+                for name in ("mean", "std", "epistemic_std", "aleatoric_std")
+            }
+            numbers["low"], numbers["high"] = self.interval(level)
+            for position, column in enumerate(self._numeric):
+                fields[column] = {k: v.reshape(len(v), -1)[:, position] for k, v in numbers.items()}
+        for position, column in enumerate(self._labelled):
+            own = self._class_fields(position)
+            probs = zip(self._classes(column), self._by_class[position].T, strict=False)
+            fields[column] = {"label": own.pop("label"), **{f"p({c})": p for c, p in probs}, **own}
+        names = self._outcomes.names
+        columns = {
+            f"{names[column]}_{field}" if len(names) > 1 else field: values
+            for column, own in sorted(fields.items())
+            for field, values in own.items()
+        }
+        return pd.DataFrame(columns, index=self._index)
+
+
+def _only(parts: list[np.ndarray]) -> Any:
+    return parts[0] if len(parts) == 1 else parts
+
+
+def _together(parts: list[np.ndarray]) -> np.ndarray:
+    if len({part.dtype.kind for part in parts}) > 1:
+        parts = [part.astype(object) for part in parts]
+    return parts[0] if len(parts) == 1 else np.stack(parts, -1)

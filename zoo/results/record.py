@@ -1,0 +1,24 @@
+"""Everything that a fit consists of."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from zoo.data import Schema
+from zoo.diagnostics import Check
+from zoo.inference.pair import Blueprint, Pair
+
+
+@dataclass(frozen=True)
+class Record:
+    schema: Schema
+    blueprint: Blueprint
+    members: list[Pair]
+    settings: dict[str, Any]
+    history: dict[str, np.ndarray]
+    held_out: list[Check]
+    """The verdicts on rows that members had not seen. Only training could make them."""
+    data: tuple[Tensor, Tensor] | None
+    """The encoded training rows, unless the fit was saved without them."""

@@ -1,0 +1,24 @@
+"""From the model's standardised units back to the user's."""
+
+import numpy as np
+from torch import Tensor
+
+from zoo.data import Codec, Table
+
+
+def scales(codec: Codec) -> np.ndarray:
+    """How many of the user's units make one of the model's, in each column."""
+    if isinstance(codec, Table):
+        return np.array([column.scale for column in codec.columns])
+    return np.full(np.prod(codec.shape), codec.high - codec.low)
+
+
+def log_jacobian(codec: Codec, y: Tensor) -> np.ndarray:
+    """What to add to each row's log density. Classes and counts have a scale of one."""
+    return -(~y.isnan()).cpu().numpy().astype(float) @ np.log(scales(codec))
+
+
+def in_user_units(codec: Codec, values: np.ndarray) -> np.ndarray:
+    """(..., columns) as numbers, with classes left as their codes."""
+    shift = [column.shift for column in codec.columns] if isinstance(codec, Table) else codec.low
+    return values * scales(codec) + shift
