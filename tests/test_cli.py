@@ -1,0 +1,168 @@
+import io
+import shlex
+import shutil
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from click.testing import CliRunner
+from PIL import Image
+
+import guides
+import zoo
+from zoo.cli import main
+
+QUICK = "--steps 5 --members 1 --no-compile"
+
+
+def run(line, status=0):
+    result = CliRunner().invoke(main, shlex.split(line), catch_exceptions=False)
+    assert result.exit_code == status, result.stderr
+    return result
+
+
+def printed(line):
+    return pd.read_csv(io.StringIO(run(line).stdout), dtype={"shop": str})
+
+
+def contents():
+    return {path: path.is_file() and path.read_bytes() for path in Path().rglob("*")}
+
+
+@pytest.fixture(scope="module")
+def prepared(tmp_path_factory):
+    """A table in which y = 100 + 2x + 5 [shop is 007] + N(0, 0.5²), images, and fits to both."""
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"x": rng.normal(size=200), "shop": rng.choice(["007", "012"], 200)})
+    table["y"] = 100 + 2 * table.x + 5 * (table.shop == "007") + rng.normal(0, 0.5, 200)
+    with chdir(folder := tmp_path_factory.mktemp("prepared")):
+        table.to_csv("sales.csv", index=False)
+        table.to_csv("german.csv", index=False, sep=";", decimal=",")
+        np.save("images.npy", rng.integers(0, 256, (30, 6, 5, 3), np.uint8))
+        Path("empty.csv").write_text("x,y\n")
+        run("fit sales.csv --target y --hidden none --guide map --steps 600 --lr 0.03 -o bnn.zoo")
+        run(f"fit sales.csv --model vae --latent 2 {QUICK} -o vae.zoo")
+        run(f"fit images.npy --model vae --hidden 4 {QUICK} -o images.zoo")
+    return folder
+
+
+@pytest.fixture
+def files(prepared, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(prepared, tmp_path / "work"))
+
+
+def test_help_imports_nothing_heavy():
+    program = (
+        "import sys; from zoo.cli import main\n"
+        "for command in [[], *([name] for name in main.commands)]:\n"
+        "    main([*command, '--help'], standalone_mode=False)\n"
+        "assert not {'torch', 'arviz', 'pandas', 'numpy'} & set(sys.modules)"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True, capture_output=True)
+
+
+def test_list_names_every_choice():
+    first_words = {line.split()[0] for line in run("list").stdout.splitlines() if line}
+    assert {"bnn", "vae", *guides.names()} <= first_words
+
+
+def test_fit_passes_its_options_on_and_keeps_stdout_clean(files):
+    result = run(
+        "fit german.csv --sep ';' --decimal , --target y --type shop=category --guide dropout "
+        "--hidden 4,3 --prior laplace --likelihood student-t --noise 0.5 --batch-size 16 "
+        f"--lr 0.02 --kl-weight 0.5 --validation 0 --seed 3 {QUICK} -o new.zoo"
+    )
+    assert result.stdout == "" and "FAIL  convergence" in result.stderr
+    fit = zoo.load("new.zoo")
+    expected = {"guide": "dropout", "hidden": (4, 3), "prior": "laplace", "noise": 0.5, "lr": 0.02}
+    expected |= {"batch_size": 16, "kl_weight": 0.5, "validation": 0, "seed": 3, "steps": 5}
+    assert {name: fit.settings[name] for name in expected} == expected
+    assert fit.schema.inputs.columns[1].classes == ("007", "012")
+
+
+def test_notices_are_plain_lines(files):
+    table = pd.read_csv("sales.csv")
+    table.assign(y=table.y.mask(table.index < 3)).to_csv("gaps.csv", index=False)
+    result = run(f"fit gaps.csv --target y --drop shop -q {QUICK} -o new.zoo")
+    assert result.stderr.startswith("Notice: Left out 3 of 200 rows that have no outcome.\nDiag")
+
+
+def test_predict_gives_the_library_s_answer(files):
+    answer = printed("predict bnn.zoo sales.csv")
+    expected = zoo.load("bnn.zoo").predict("sales.csv").to_frame()
+    pd.testing.assert_frame_equal(answer, expected, check_dtype=False)
+    assert (answer["mean"] - pd.read_csv("sales.csv").y).std() == pytest.approx(0.5, abs=0.1)
+    assert run("predict bnn.zoo german.csv --sep ';' --decimal , -o out.csv").stdout == ""
+    pd.testing.assert_frame_equal(pd.read_csv("out.csv"), answer)
+
+
+def test_generate_outcomes_for_given_inputs(files):
+    drawn = printed("generate bnn.zoo -n 500 --given x=1.5 --given shop=007 --seed 0")
+    assert drawn.shape == (500, 1)
+    assert drawn.y.mean() == pytest.approx(108, abs=0.3)
+    assert drawn.y.std() == pytest.approx(0.5, abs=0.15)
+
+
+def test_generate_rows_repeats_only_with_a_seed(files):
+    rows = printed("generate vae.zoo -n 50 --seed 1")
+    assert rows.shape == (50, 3) and set(rows.shop) == {"007", "012"}
+    assert rows.equals(printed("generate vae.zoo -n 50 --seed 1"))
+    assert run("generate vae.zoo").stdout != run("generate vae.zoo").stdout
+
+
+def test_generate_images_as_an_array_or_a_grid(files):
+    run("generate images.zoo -n 4 --seed 0 -o out.npy")
+    run("generate images.zoo -n 4 --seed 0 -o out.png")
+    images = np.load("out.npy")
+    assert (images.shape, images.dtype) == ((4, 6, 5, 3), np.uint8)
+    with Image.open("out.png") as grid:
+        np.testing.assert_array_equal(np.asarray(grid)[8:14, 7:12], images[3])
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("fit absent.csv --target y -o bnn.zoo", "absent.csv"),
+        ("fit empty.csv --target y -o bnn.zoo", "row"),
+        ("fit sales.csv --target price -o bnn.zoo", "price"),
+        ("fit sales.csv -o bnn.zoo", "target"),
+        ("fit sales.csv --target y", "--output"),
+        ("fit sales.csv --target y --guide dropuot -o bnn.zoo", "mean-field"),
+        ("fit sales.csv --target y --model forest -o bnn.zoo", "bnn, vae"),
+        ("fit sales.csv --target y --latent 2 -o bnn.zoo", "--latent"),
+        ("fit sales.csv --target y --hidden wide -o bnn.zoo", "50,50"),
+        ("fit sales.csv --target y --type shop -o bnn.zoo", "--type"),
+        ("fit sales.csv --target y --members many -o bnn.zoo", "members"),
+        ("fit sales.csv --target y --steps 0 -o bnn.zoo", "steps"),
+        ("fit sales.csv --target y --lr 1e30 --steps 200 -q -o bnn.zoo", "lr"),
+        ("fit sales.csv --target y -o ../work/sales.csv", "is an input"),
+        ("fit absent.csv --target y -o nowhere/new.zoo", "Cannot write"),
+        ("fit sales.csv --target y -o .", "folder"),
+        ("predict bnn.zoo sales.csv -o sales.csv", "is an input"),
+        ("predict bnn.zoo sales.csv -o vae.zoo", ".csv"),
+        ("predict sales.csv bnn.zoo", "sales.csv"),
+        ("predict vae.zoo sales.csv", "zoo generate"),
+        ("generate vae.zoo -o vae.zoo", "is an input"),
+        ("generate vae.zoo -n 0 -o sales.csv", "positive"),
+        ("generate vae.zoo --given x=1", "--given"),
+        ("generate bnn.zoo", "x, shop"),
+        ("generate bnn.zoo --given x=1", "shop"),
+        ("generate images.zoo -o sales.csv", ".png"),
+    ],
+)
+def test_bad_input_is_one_line_and_harms_no_file(files, line, cause):
+    before = contents()
+    result = run(line, status=2)
+    (message,) = result.stderr.splitlines()
+    assert message.startswith("Error: ") and cause in message
+    assert result.stdout == "" and contents() == before
+
+
+def test_demo_writes_its_pictures(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert run("demo --steps 5").stdout.count("Diagnosis:") == 2
+    assert {path.name for path in Path("zoo-demo").iterdir()} == {"predictions.png", "digits.png"}
