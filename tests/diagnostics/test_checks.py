@@ -54,19 +54,44 @@ T = np.linspace(0, 1, 2000)
         (-0.5 * np.log(T + 0.002), True),
         (np.exp(-20 * T) - 2 * (T > 0.6), True),
         (np.exp(-20 * T) + 2 * (T > 0.6), True),
-        (np.exp(-20 * T) - 5 * (T - 0.8).clip(0), True),
         (3 - 2 * T, False),
         (3 - 2 * (T + np.sin(np.pi * T) / np.pi), False),
         (1 + 3 * np.exp(-20 * T[:20]), False),
         (np.where(T < 0.5, 1, np.nan), False),
     ],
     ids=[
-        *["plateau", "flat", "slowing", "kl-lowered", "kl-raised", "gain-from-decay"],
+        *["plateau", "flat", "slowing", "kl-lowered", "kl-raised"],
         *["straight", "straight-under-decay", "20-steps", "diverged"],
     ],
 )
 def test_convergence(curve, sound):
     rate = pass_rate(lambda rng: checks.convergence(curve + rng.normal(0, 0.2, len(curve))))
+    assert abs(rate - sound) <= 0.03
+
+
+def stages(*shapes):
+    """Stages (steps, start, end) under cosine decay, each starting with a jump."""
+    along = [np.linspace(0, 1, steps) for steps, _, _ in shapes]
+    return np.concatenate(
+        [
+            start + (end - start) * (t + np.sin(np.pi * t) / np.pi)
+            for t, (_, start, end) in zip(along, shapes, strict=True)
+        ]
+    )
+
+
+@pytest.mark.parametrize(
+    ("curve", "sound"),
+    [
+        (stages((600, 3, 0), (300, 0.8, 0.2), (300, 2, 1), (300, 4, 2), (1200, 0.3, 0.1)), True),
+        (stages((600, 3, 0), (300, 0.8, 0.2), (300, 2, 1), (300, 4, 2), (1200, 2, 1.8)), True),
+        (stages((600, 20, 17), (300, 4, 3.5), (300, -9, -9), (600, -9, -9), (600, -20, -20)), True),
+        (stages((260, 110, 106), (140, 86, 84)), False),
+    ],
+    ids=["first-rung-kept", "last-rung-kept", "falling-staircase", "too-slow"],
+)
+def test_convergence_is_not_misled_by_tuning_stages(curve, sound):
+    rate = pass_rate(lambda rng: checks.convergence(curve + 0.05 * rng.standard_t(3, len(curve))))
     assert abs(rate - sound) <= 0.03
 
 

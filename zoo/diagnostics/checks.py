@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.ndimage import median_filter
 from scipy.special import bdtr, bdtrc
 
 from zoo.diagnostics.arviz import psis_loo
@@ -15,9 +16,10 @@ FEWEST_STEPS = 100
 FALSE_ALARM = 0.01
 COVERAGE_TOLERANCE = {0.9: 0.03, 0.5: 0.07}
 ECE_TOLERANCE = 0.03
-STEEPEST_PACE = 0.5
+MOST_LATE_FALL = 0.25
 HIGHEST_AUC = 0.65
 HIGHEST_PARETO_K = 0.7
+_LONGER = "Raise `steps`, or leave it unset."
 
 
 @dataclass(frozen=True)
@@ -86,37 +88,40 @@ def skipped(name: str, why: str) -> Check:
 
 
 def convergence(loss: np.ndarray) -> Check:
-    """Whether the per-step loss, in nats per row, had levelled off. The value is its pace.
+    """Whether the per-step loss, in nats per row, had levelled off.
 
-    The pace is the slope between 30% and 80% of the run over the whole run's mean slope: 1 for a
-    straight descent, 0 for a plateau. The end is left out because a decaying learning rate
-    flattens any curve, and the slope is a median so that a change of KL weight does not count.
+    The value is the fall late in the run over the fall in its first fifth. Late is the second half,
+    long enough that a decaying learning rate cannot hide a descent. A jump in the loss marks a
+    change of objective, such as a new KL weight, so neither fall is measured across one, and late
+    is then the last third, after the tuning.
     """
     name, loss = "convergence", np.asarray(loss, float)
-    if not loss.size:
+    steps, finite = loss.size, np.isfinite(loss)
+    if not steps:
         return skipped(name, "No loss was recorded.")
-    if loss.size < FEWEST_STEPS:
-        return Check(
-            name, False, f"Only {loss.size} steps were taken. Raise `steps`, or leave it unset."
-        )
-    blocks = np.array_split(np.where(np.isfinite(loss), loss, np.inf), 20)
-    levels = np.array([np.median(block) for block in blocks])
-    if not np.isfinite(levels).all():
-        return Check(name, False, "The loss was not finite for much of the run. Lower `lr`.")
-    fall = max(np.median(loss[np.isfinite(loss)][:5]), levels.max()) - levels[-1]
-    slope = np.median(-np.diff(levels[6:17]))
-    pace = float(slope * len(levels) / fall) if fall > 0 else 0.0
-    # For Gaussian noise, 1.3 × the median step-to-step change is the error of a one-step median.
-    error = 1.3 * np.median(np.abs(np.diff(loss[np.isfinite(loss)]))) / np.sqrt(len(blocks[0]))
-    late_fall = levels[4:8].mean() - levels[-4:].mean()
-    state = f"{levels[-1]:.3g} nats per row after {loss.size:,} steps"
-    if pace > STEEPEST_PACE and late_fall > 0.02 + 2.5 * error:
-        message = (
-            f"The loss was still falling at {pace:.0%} of its average pace ({state}). "
-            "Raise `steps`, or leave it unset."
-        )
-        return Check(name, False, message, pace)
-    return Check(name, True, f"The loss levelled off at {state}.", pace)
+    if steps < FEWEST_STEPS:
+        return Check(name, False, f"Only {steps} steps were taken. {_LONGER}")
+    if finite[-steps // 10 :].mean() < 0.5:
+        return Check(name, False, "The loss was not finite at the end of the run. Lower `lr`.")
+    loss = loss[finite]
+    count, jitter = len(loss), np.abs(np.diff(loss))
+    # A running median keeps a jump and drops a spike.
+    shifts = np.abs(np.diff(median_filter(loss, 9)))
+    jumps = np.flatnonzero(shifts > 0.01 + 4 * median_filter(jitter, 51)) + 1
+    jumps = jumps[(jumps > count // 20) & (jumps < count - 10)]
+    early = loss[: min([max(count // 5, 1), *jumps])]
+    late = loss[max([2 * count // 3 if jumps.size else count // 2, *jumps]) :]
+    width = max(len(late) // 5, 1)
+    level = np.median(late[-width:])
+    late_fall = np.median(late[:width]) - level
+    early_fall = np.median(early[:3]) - np.median(early[4 * len(early) // 5 :])
+    noise = 0.05 + 5 * np.median(jitter[-len(late) :]) / np.sqrt(width)
+    share = float(late_fall / max(early_fall, noise))
+    state = f"{level:.3g} nats per row after {steps:,} steps"
+    if share > MOST_LATE_FALL and late_fall > noise:
+        message = f"The loss was still falling: by {late_fall:.2g} late in the run, to {state}."
+        return Check(name, False, f"{message} {_LONGER}", share)
+    return Check(name, True, f"The loss levelled off at {state}.", share)
 
 
 def interval_calibration(pit: np.ndarray) -> Check:
