@@ -27,7 +27,7 @@ def run(folder: Path, *, steps: int | None = None) -> None:
     _save(bnn.plot(unseen), folder / "predictions.png")
 
     print("\nA VAE learns to write digits, from 1,797 images.", flush=True)
-    vae = fit(VAE(latent=8), "map", datasets.digits()[0], steps=steps, compile=False)
+    vae = fit(VAE(latent=4), "map", datasets.digits()[0], steps=steps, compile=False)
     print(vae.diagnose())
     _save(vae.plot(), folder / "digits.png")
 
