@@ -96,11 +96,12 @@ class _RowMask:
 
 
 class BernoulliDropout(SiteGuide, AutoDelta):
-    """q(W): W = M·diag(z), with zᵢ ~ Bernoulli(1 − p) for each input unit i. Other sites are points.
+    """q(W): W = M·diag(z), with zᵢ ~ Bernoulli(1 − p) for each input unit i.
 
-    Real sites of two or more dimensions are masked along axis 1, the input axis of torch's
-    layers. `sites={name: axis}` overrides that, and an axis of None makes a point. Weights that
-    read the raw inputs, or that have a single input, are kept unless `drop_inputs` is set.
+    Biases and other sites are points. Real sites of two or more dimensions are masked along
+    axis 1, the input axis of torch's layers. `sites={name: axis}` overrides that, and an axis of
+    None makes a point. Weights that are marked as reading the raw inputs, or that have a single
+    input, are kept unless `drop_inputs` is set.
     """
 
     def __init__(

@@ -14,6 +14,9 @@ from guides.sites import Program, init_like_network
 class _Conditioner(nn.Module):
     """A one-layer masked network (Germain et al. 2015) that may be narrower than its input."""
 
+    inner_mask: Tensor
+    outer_mask: Tensor
+
     def __init__(self, size: int, width: int) -> None:
         super().__init__()
         self.inner, self.outer = nn.Linear(size, width), nn.Linear(width, 2 * size)

@@ -28,8 +28,10 @@ def describe(
     """The schema, the model's layout, and the training rows (x, y) as the model takes them."""
     classes = None if recipe.likelihood == "auto" else recipe.likelihood in CLASSES
     network = recipe.options().get("network")
+    if recipe.options().get("pretrained"):
+        reading["standardize"] = False  # its weights already expect the user's units
     if network is not None and y is not None and is_numeric(array := native(data)):
-        schema, inputs, outcomes = _for_network(recipe, network, array, y, classes, reading)
+        schema, inputs, outcomes = _for_network(network, array, y, classes, reading)
     else:
         schema, inputs, outcomes = prepare(
             data, y, latent=recipe.is_latent, classes=classes, **reading
@@ -59,7 +61,7 @@ def describe(
 
 
 def _for_network(
-    recipe: Recipe, network: nn.Module, array: np.ndarray, y: Any, classes: Any, reading: Any
+    network: nn.Module, array: np.ndarray, y: Any, classes: Any, reading: Any
 ) -> tuple[Schema, Any, Any]:
     """An array goes to a user's module in its own shape, unless only images in ours will do."""
     if reading["drop"]:
@@ -77,8 +79,7 @@ def _for_network(
     # The rows' numbers stand in for the inputs, to learn which rows have an outcome.
     schema, kept, outcomes = prepare(np.arange(len(array)), y, classes=classes, **reading)
     array = array if len(kept) == len(array) else array[np.ravel(kept)]
-    standardize = reading["standardize"] and not recipe.options()["pretrained"]
-    return replace(schema, inputs=Arrays.of(array, standardize, tokens)), array, outcomes
+    return replace(schema, inputs=Arrays.of(array, reading["standardize"], tokens)), array, outcomes
 
 
 def _accepts(network: nn.Module, rows: np.ndarray) -> bool:

@@ -16,8 +16,9 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
     An unwritable destination is reported on entry, so wrap the work and not only the write.
     """
     path = Path(path)
-    if path.is_dir():
-        raise DataError(f"Cannot write {path}: it is a folder. Name a file.")
+    if path.exists() and not path.is_file():
+        kind = "a folder" if path.is_dir() else "not a regular file"
+        raise DataError(f"Cannot write {path}: it is {kind}. Name a file.")
     target = path.resolve()
     try:
         folder = tempfile.TemporaryDirectory(prefix=".zoo-", dir=target.parent)

@@ -20,7 +20,7 @@ from zoo.inference.tuning import Plan, Result, train
 from zoo.models.recipe import Recipe
 from zoo.results.loading import fit_of
 from zoo.results.record import Record
-from zoo.results.verdicts import judge
+from zoo.results.verdicts import convergence, judge
 
 
 def fit(
@@ -100,12 +100,14 @@ def fit(
             with isolated(run.next_seed()):
                 add_curvature(pair, *rows, run.dials["kl_weight"])
     result.correction.apply(pairs)
-    settings = _settings(blueprint, run, plan, result) | {
-        "standardize": bool(standardize),
-        "seed": seed,
-    }
-    history, verdicts = dict(run.history), judge(result.evidence)
-    return fit_of(Record(schema, blueprint, pairs, settings, history, verdicts, (x, values)))
+    settings = _settings(blueprint, run, plan, result)
+    settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
+    history = dict(run.history)
+    verdicts = (
+        convergence(history["loss"], result.last_gain, values.shape[1]),
+        judge(result.evidence),
+    )
+    return fit_of(Record(schema, blueprint, pairs, settings, history, *verdicts, (x, values)))
 
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:

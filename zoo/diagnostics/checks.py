@@ -17,6 +17,7 @@ FALSE_ALARM = 0.01
 COVERAGE_TOLERANCE = {0.9: 0.03, 0.5: 0.07}
 ECE_TOLERANCE = 0.03
 MOST_LATE_FALL = 0.25
+MOST_LAST_GAIN = 0.25
 HIGHEST_AUC = 0.65
 HIGHEST_PARETO_K = 0.7
 _LONGER = "Raise `steps`, or leave it unset."
@@ -122,6 +123,18 @@ def convergence(loss: np.ndarray) -> Check:
         message = f"The loss was still falling: by {late_fall:.2g} late in the run, to {state}."
         return Check(name, False, f"{message} {_LONGER}", share)
     return Check(name, True, f"The loss levelled off at {state}.", share)
+
+
+def stopped_improving(gain: float, error: float, steps: int) -> Check:
+    """The convergence of a run that stopped by itself, from what its last longer stage gained.
+
+    The training loss cannot tell: it goes on falling while a network memorises its rows.
+    """
+    message = f"Training stopped after {steps:,} steps; its last stage gained {gain:.2f} nats."
+    if gain > MOST_LAST_GAIN + 2 * error:
+        message += f" It was still improving: give more `steps`, such as {4 * steps}."
+        return Check("convergence", False, message, gain)
+    return Check("convergence", True, message, gain)
 
 
 def interval_calibration(pit: np.ndarray) -> Check:

@@ -41,7 +41,10 @@ def interpreted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
     """Replay the graph in TorchScript's interpreter, which spares Python's cost per operation."""
     with warnings.catch_warnings(), torch.no_grad():
         warnings.simplefilter("ignore")  # TorchScript is deprecated and has no successor yet
-        script = torch.jit.trace(module, tuple(t.clone() for t in inputs), check_trace=False)
+        try:
+            script = torch.jit.trace(module, tuple(t.clone() for t in inputs), check_trace=False)
+        except RuntimeError:  # it lacks some operations, such as batch norm's gradient
+            script = module
 
     def run(arguments: list[Tensor]) -> Sequence[Tensor]:
         # Its optimiser rewrites the graph after a few calls, which would change the rounding.
@@ -69,7 +72,8 @@ def compiled(
         for position, tensor in enumerate(inputs)
     ]
     machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), platform.node())
-    identity = (key, layout, machine, torch.__version__, torch.get_num_threads(), _OPTIONS)
+    recipe = (torch.__version__, torch.get_num_threads(), Path(__file__).read_bytes())
+    identity = (key, layout, machine, recipe)
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"
     try:
         if path.exists():
@@ -87,8 +91,34 @@ def compiled(
 
 
 _OPTIONS: dict[str, Any] = {
-    "aot_inductor.compile_wrapper_opt_level": "O0",
+    "pattern_matcher": False,  # it would turn products and sums back into `addmm`, which copies
     "compile_threads": 1,
+}
+
+
+def _thin_product(a: Tensor, b: Tensor) -> Any:
+    """A product with a side of one or two is quicker fused into its neighbours than sent to BLAS."""
+    rows, inner, columns = *a.shape[-2:], b.shape[-1]
+    if inner <= 2:
+        return sum(a[..., :, i, None] * b[..., None, i, :] for i in range(inner))
+    if columns <= 2:
+        return (a[..., :, None, :] * b.mT[..., None, :, :]).sum(-1)
+    if rows <= 2:
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+    return NotImplemented
+
+
+def _product_then_sum(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
+    if scales:
+        return NotImplemented
+    thin = _thin_product(a, b)
+    return bias + (a @ b if thin is NotImplemented else thin)
+
+
+_THIN_PRODUCTS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.mm.default: _thin_product,
+    torch.ops.aten.bmm.default: _thin_product,
+    torch.ops.aten.addmm.default: _product_then_sum,
 }
 
 
@@ -102,12 +132,13 @@ def _compile(
         torch.cat([tensor[:64], tensor[:1]]) if position in any_length else tensor.clone()
         for position, tensor in enumerate(inputs)
     )
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for position in any_length:
         shapes[examples[position]] = {0: torch.export.Dim.AUTO}
     with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         program = torch.export.export(module, examples, dynamic_shapes=shapes)
+        program = program.run_decompositions(_THIN_PRODUCTS)
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(_OPTIONS))
 
 

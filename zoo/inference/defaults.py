@@ -1,21 +1,25 @@
 """The training options, and how each "auto" is settled from the size of the job."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from numbers import Integral, Real
 
 import torch
 
-from guides import BernoulliDropout
 from guides.catalogue import Choice
 from zoo.errors import DataError
 from zoo.inference.pair import Blueprint, Pair
 from zoo.inference.tuning import Plan, Rung
+from zoo.models.program import Program
 from zoo.models.recipe import is_positive, require
 
 # Each runs from the weakest regulariser to the strongest.
 KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
-DROP_RATES = (0.002, 0.01, 0.03, 0.08, 0.2, 0.4)
-PRIOR_SCALES = (10.0, 5.0, 2.5, 1.4, 0.8, 0.5)
+DROP_RATES = (0.003, 0.01, 0.03, 0.08, 0.2, 0.4)
+PRIOR_SCALES = (5.0, 2.5, 1.2, 0.6)
+BALANCE = 0.5
+# Where nothing is tuned. At 1, either would prune most hidden units on a small table.
+UNTUNED_KL_WEIGHT, UNTUNED_PRIOR_SCALE = 0.2, 3.0
 
 FEWEST_ROWS_TO_HOLD_OUT = 30
 FEWEST_STEPS_TO_TUNE = 500
@@ -68,8 +72,9 @@ class Options:
             return int(self.members)
         model, weights = first.model, first.model.priors.size
         cheap = blueprint.choice.entry.parameters(weights) <= min(2 * weights, 200_000)
-        deep = len(model.priors.sites) > 2
-        return 4 if cheap and deep and model.network.vectorised and not model.latent else 1
+        return (
+            4 if cheap and _is_deep(model) and model.network.vectorised and not model.latent else 1
+        )
 
     def rows_per_step(self, rows: int) -> int:
         return 128 if self.batch_size is None else min(int(self.batch_size), rows)
@@ -84,42 +89,51 @@ class Options:
             stage = min(max(150 * epoch, 600), 3000)
         else:
             stage = min(max(4 * epoch, 300), 2000)
-        ladder = self._ladder(blueprint)
-        if not held_out or (self.steps or FEWEST_STEPS_TO_TUNE) < FEWEST_STEPS_TO_TUNE:
-            ladder = [{}]
+        tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
+        start, ladders = {}, []
+        if _is_deep(model) and blueprint.choice.entry.has_density:
+            start["kl_weight"] = UNTUNED_KL_WEIGHT
+        elif _is_deep(model) and blueprint.recipe.prior_scale == "auto":
+            start["prior_scale"] = UNTUNED_PRIOR_SCALE
         if not isinstance(self.kl_weight, str):
-            ladder = [rung | {"kl_weight": float(self.kl_weight)} for rung in ladder]
+            start["kl_weight"] = float(self.kl_weight)
+        for first_rung, *others in self._ladders(blueprint, first) if tuned else ():
+            start |= first_rung
+            ladders.append(others)
         steps = None if self.steps is None else int(self.steps)
         lr = float(self.lr or model.network.learning_rate)
-        return Plan(ladder, int(stage), steps, lr, held_out)
+        return Plan(start, ladders, int(stage), steps, lr, held_out)
 
     def _held_out(self, rows: int) -> int:
         if isinstance(self.validation, str):
             return 0 if rows < FEWEST_ROWS_TO_HOLD_OUT else min(rows // 5, 500 + rows // 25, 2000)
         return 0 if not self.validation else min(max(1, round(self.validation * rows)), rows - 1)
 
-    def _ladder(self, blueprint: Blueprint) -> list[Rung]:
-        """Only what the user left open is tuned."""
-        choice, dials = blueprint.choice, {}
-        if choice.entry.has_density:
-            if self.kl_weight == "auto":
-                dials["kl_weight"] = KL_WEIGHTS
-        else:
-            if issubclass(choice.family, BernoulliDropout) and "p" not in choice.options:
-                dials["p"] = DROP_RATES
-            if blueprint.recipe.prior_scale == "auto":
-                dials["prior_scale"] = PRIOR_SCALES
-        return [
-            dict(zip(dials, rung, strict=True)) for rung in zip(*dials.values(), strict=True)
-        ] or [{}]
+    def _ladders(self, blueprint: Blueprint, first: Pair) -> Iterator[list[Rung]]:
+        """Only what the user left open is tuned. The plain ELBO keeps its own gradient."""
+        choice, dials = blueprint.choice, first.dials()
+
+        def balanced(rung: Rung, amount: float) -> Rung:
+            return rung | {"balance": amount} if "balance" in dials else rung
+
+        if choice.entry.has_density and self.kl_weight == "auto":
+            yield [balanced({"kl_weight": w}, BALANCE * (w < 1)) for w in KL_WEIGHTS]
+        if "p" in dials and "p" not in choice.options and first.shared.masked_axes:
+            yield [balanced({"p": p}, BALANCE) for p in DROP_RATES]
+        if not choice.entry.has_density and blueprint.recipe.prior_scale == "auto":
+            yield [{"prior_scale": scale} for scale in PRIOR_SCALES]
 
     def path(self, plan: Plan, members: int) -> str:
         """Depends on the size of the job alone, never on the clock or the cache."""
         if self.compile is True or (
-            self.compile == "auto" and plan.least_steps >= FEWEST_STEPS_TO_COMPILE
+            self.compile == "auto" and plan.usual_steps >= FEWEST_STEPS_TO_COMPILE
         ):
             return "compiled"
-        return "traced" if plan.least_steps * members >= FEWEST_STEPS_TO_TRACE else "eager"
+        return "traced" if plan.usual_steps * members >= FEWEST_STEPS_TO_TRACE else "eager"
+
+
+def _is_deep(model: Program) -> bool:
+    return len(model.priors.sites) > 2
 
 
 def wants_few_weights(choice: Choice) -> bool:

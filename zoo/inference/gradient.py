@@ -8,12 +8,12 @@ from torch import Tensor
 
 from zoo.inference import tracing
 from zoo.inference.noise import Noise
-from zoo.inference.objective import terms
+from zoo.inference.objective import Terms, terms
 from zoo.inference.pair import Pair
 
 
 class Gradient:
-    """(parameters, dials, x, y, normal, uniform) ↦ (loss and its terms, gradient).
+    """(parameters, dials, x, y, normal, uniform) ↦ (the loss's terms, its gradient).
 
     Parameters and gradient are flat vectors. `dials` holds the weights on the global and the
     local KL, then the values of `pair.dials()`.
@@ -23,26 +23,26 @@ class Gradient:
         self._pair, self._parameters = pair, list(pair.parameters())
         self._dials = [y.new_ones(()), y.new_ones(()), *pair.dials().values()]
         with Noise() as noise:  # the only run with Pyro's validation
-            self._loss(x, y)
+            self._terms(x, y)
         self.noise_sizes = noise.sizes
         vectors = [y.new_full((size,), 0.5) for size in noise.sizes]
         self._example = [*self._parameters, *self._dials, x, y, *vectors]
 
-    def _loss(self, x: Tensor, y: Tensor) -> Tensor:
+    def _terms(self, x: Tensor, y: Tensor) -> Terms:
         pair = self._pair.train()
         try:
-            parts = terms(pair.model, pair.guide, x, pair.model.augment(y))
+            return terms(pair.model, pair.guide, x, pair.model.augment(y))
         finally:
             pair.eval()
-        return torch.stack([parts.loss(*self._dials[:2]), *parts])
 
     def _run(self, *inputs: Tensor) -> Sequence[Tensor]:
         x, y, normal, uniform = inputs[-4:]
         with torch.enable_grad():
             with Noise(normal, uniform):
-                report = self._loss(x, y)
-            slopes = torch.autograd.grad(report[0], self._parameters, materialize_grads=True)
-        return report.detach(), torch.cat([slope.reshape(-1) for slope in slopes])
+                parts = self._terms(x, y)
+            loss = parts.loss(*self._dials[:2])
+            slopes = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
+        return torch.stack(parts).detach(), torch.cat([slope.reshape(-1) for slope in slopes])
 
     def eager(self, flat: Tensor, dials: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         load(self._pair, flat)

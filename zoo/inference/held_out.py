@@ -35,6 +35,11 @@ class Correction(NamedTuple):
     def none(cls, like: Tensor) -> "Correction":
         return cls(torch.ones_like(like), torch.zeros_like(like))
 
+    def narrowed(self, factor: float, classes: Sequence[int]) -> "Correction":
+        """With the noise of each corrected number multiplied by `factor`."""
+        chosen = (self.widen != 1) & (self.widen.new_tensor(classes) == 0)
+        return Correction(*(torch.where(chosen, factor * values, values) for values in self))
+
     def apply(self, members: Sequence[Pair]) -> None:
         for pair in members:
             pair.model.likelihood.recalibrate(*self)
@@ -47,7 +52,10 @@ def _posterior(members: Sequence[Pair]) -> Posterior:
 
 
 def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
-    """The correction that maximises held-out density, and each row's log density under it.
+    """The correction that maximises held-out density, and each row's score under it.
+
+    The score is the log density, averaged for numbers with that of a Normal of constant variance
+    around the mean. Density alone rewards explaining hard rows away as noise.
 
     The members are left uncorrected. A model with latents is scored as it is.
     """
@@ -89,7 +97,10 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
         found.apply(members)
         scores = torch.cat([mixture.log_prob(y) for mixture, y in mixtures])
     none.apply(members)
-    return found, scores
+    squares = errors[:, torch.tensor(model.layout.classes) == 0].square()
+    variance = squares.nanmean(0) + 1e-12
+    constant = -(variance.log() + squares / variance).nansum(1) / 2
+    return found, (scores + constant) / 2 if squares.numel() else scores
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.models.families import Bernoulli, Categorical, Family
+from zoo.models.families import Family
 from zoo.models.likelihood import Likelihood
 
 
@@ -46,12 +46,14 @@ class Mixture:
 
     def log_likelihood(self, y: Tensor) -> Tensor:
         """log p(y | w) for each draw, joint over the columns: (draws, rows)."""
+        impossible = self.parts[0][0].rules_out(y)
+        y = y.masked_fill(impossible[:, None], math.nan)
         scores = (
             likelihood(f).log_prob(y[:, None]) + log_ratio
             for (likelihood, f), log_ratio in zip(self.parts, self.log_ratio, strict=True)
         )
         joint = _log_mean_exp(torch.cat(list(scores)), 2)
-        return joint.masked_fill(self.parts[0][0].rules_out(y), -math.inf)
+        return joint.masked_fill(impossible, -math.inf)
 
     def log_prob(self, y: Tensor) -> Tensor:
         return _log_mean_exp(self.log_likelihood(y), 0)
@@ -61,15 +63,21 @@ class Mixture:
         cells = self._each(lambda likelihood, f: likelihood.cell_log_prob(f, y[:, None]))
         return _log_mean_exp(_log_mean_exp(cells, 2), 0)
 
+    @cached_property
+    def _cells(self) -> list[list[tuple[Family, list[int], Any]]]:
+        """Each member's distributions, which a search along the CDF uses many times over."""
+        return [
+            [(family, group, family(own)) for family, group, own in likelihood.parts(f)]
+            for likelihood, f in self.parts
+        ]
+
     def cdf(self, y: Tensor) -> Tensor:
         """P(Y ≤ y) for y of shape (rows, columns). NaN for classes."""
-
-        def below(family: Family, group: list[int], f: Tensor) -> Tensor:
-            if isinstance(family, Bernoulli | Categorical):
-                return torch.full_like(f[..., 0], math.nan)
-            return family.cdf(f, y[:, None, group])
-
-        return self._each(lambda likelihood, f: likelihood.by_column(f, below)).mean((0, 2))
+        total = torch.zeros_like(y)
+        for blocks in self._cells:
+            for family, group, cells in blocks:
+                total[:, group] += family.cdf(cells, y[:, None, group]).sum(0).mean(1)
+        return total / sum(len(f) for _, f in self.parts)
 
     @cached_property
     def _discrete(self) -> Tensor:
@@ -122,7 +130,11 @@ class Mixture:
         edges = [torch.where(self._discrete, edge.round(), edge) for edge in edges]
         total = (edges[0] - y).clamp(min=0) + (y - edges[-1]).clamp(min=0)
         for left, right in pairwise(edges):
-            below, cut = self.cdf((left + right) / 2), y.clamp(left, right)
+            # For a count, the mean of the CDF's two sides is its mean over an even cell.
+            middle = (left + right) / 2
+            sides = self._step(middle)
+            below = torch.where(middle % 1 == 0, (sides[0] + sides[1]) / 2, sides[1])
+            cut = y.clamp(left, right)
             total += below.square() * (cut - left) + (1 - below).square() * (right - cut)
         return total
 

@@ -52,15 +52,19 @@ class Noise(TorchDispatchMode):
         return like.copy_(values) if func._schema.is_mutable else values
 
 
-def _stretch(values: Tensor, start: float, length: float) -> Tensor:
-    return values if (start, length) == (0, 1) else start + length * values
+def _normal(values: Tensor, _: Tensor, mean: float = 0, std: float = 1) -> Tensor:
+    return values if (mean, std) == (0, 1) else mean + std * values
+
+
+def _uniform(values: Tensor, _: Tensor, low: float = 0, high: float = 1) -> Tensor:
+    return low + (high - low) * values
 
 
 _RULES: dict[Any, tuple[int, Callable[..., Tensor]]] = {
     aten.randn_like.default: (0, lambda e, _: e),
     aten.rand_like.default: (1, lambda u, _: u),
-    aten.normal_.default: (0, lambda e, _, mean=0, std=1: _stretch(e, mean, std)),
-    aten.uniform_.default: (1, lambda u, _, low=0, high=1: _stretch(u, low, high - low)),
+    aten.normal_.default: (0, _normal),
+    aten.uniform_.default: (1, _uniform),
     aten.bernoulli.default: (1, lambda u, p: (u < p).to(p.dtype)),
 }
 

@@ -52,6 +52,8 @@ class Pair(PyroModule):
         dials = {"prior_scale": self.model.priors.scale}
         if isinstance(self.shared, BernoulliDropout):
             dials["p"] = self.shared.drop_probability
+        if self.model.likelihood.can_balance:
+            dials["balance"] = self.model.likelihood.balance
         return dials
 
     def example(self) -> tuple[Tensor, ...]:
@@ -61,9 +63,9 @@ class Pair(PyroModule):
         """Whole draws of the weights, each (count, *shape)."""
         guide = self.shared
         sample = guide.sample_globals if isinstance(guide, SiteGuide) else guide
-        with pyro.poutine.trace() as tracer, pyro.poutine.mask(mask=False):
-            with pyro.plate("draws", count, dim=-1):
-                sample(*self.example())
+        draws = pyro.plate("draws", count, dim=-1)
+        with pyro.poutine.trace() as tracer, pyro.poutine.mask(mask=False), draws:
+            sample(*self.example())
         nodes = tracer.trace.nodes
         return {
             site.name: nodes[site.name]["value"].detach().expand(count, *site.shape)

@@ -1,5 +1,6 @@
 """Predicting with whole draws of the weights, the same ones for every row."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -83,7 +84,7 @@ class Posterior:
         return (slice(start, start + size) for start in range(0, rows, size))
 
     def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
-        """The predictive distribution. Given y, latents come from the encoder and are reweighted."""
+        """The predictive distribution. Given y, latents are reweighted encoder draws."""
         parts, log_ratios = [], []
         x, noise = x.to(self.device), (self.noise if noise is None else noise).to(self.device)
         y = None if y is None else y.to(self.device)
@@ -168,5 +169,7 @@ def _outputs(pair: Pair, weights: Weights, inputs: Tensor) -> Tensor:
 def _linearised(network: torch.nn.Module, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
     mode = {name: value.detach() for name, value in mode.items()}
     offsets = {name: weights[name] - mode[name] for name in mode}
-    value, change = torch.func.jvp(lambda at: network(at, x), (mode,), (offsets,))[:2]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", DeprecationWarning)  # torch's own use of TorchScript
+        value, change = torch.func.jvp(lambda at: network(at, x), (mode,), (offsets,))[:2]
     return value + change

@@ -11,6 +11,7 @@ from zoo.errors import TrainingError
 from zoo.inference import noise
 from zoo.inference.gradient import Gradient, flatten, load
 from zoo.inference.isolation import isolated
+from zoo.inference.objective import Terms
 from zoo.inference.pair import Pair
 from zoo.inference.step import State, corrected, make_step
 
@@ -65,6 +66,8 @@ class Run:
         self.dials |= {name: float(dial) for name, dial in pairs[0].dials().items()}
         self.state = State.start(torch.stack([flatten(pair) for pair in pairs]))
         self.steps, self._slowdown = 0, 1.0
+        self.warm_up = 1
+        """Steps over which both KL weights rise from zero, so that no unit is pruned unused."""
         self._reports: list[Tensor] = []
         self.train_on([torch.arange(len(x))] * len(pairs))
         rows = (torch.arange(batch_size) % len(x)).repeat(len(pairs), 1).to(x.device)
@@ -112,20 +115,21 @@ class Run:
     def _block(self, rates: Tensor) -> tuple[State, Tensor]:
         count, device = len(rates), self.x.device
         taken = [own.take(count * self.batch_size).view(count, -1) for own in self._batches]
-        rates = corrected(rates, self.steps + 1 + torch.arange(count)).to(self.y)
+        numbers = self.steps + 1 + torch.arange(count)
+        rates = corrected(rates, numbers).to(self.y)
         windows = noise.windows(self._noise_sizes, count, self._generator, device)
-        dials, (run, constants, _) = self._dial_values(), self._step
+        dials = self._dial_values().repeat(count, 1, 1)
+        weights = dials[..., :2].clone()
+        dials[..., :2] *= (numbers / self.warm_up).clamp(max=1).to(dials)[:, None, None]
+        batches, (run, constants, _) = torch.stack(taken, 1).to(device), self._step
         state: Sequence[Tensor] = self.state
         reports = []
         with isolated(self.next_seed()):
-            for rows, rate, vectors in zip(
-                torch.stack(taken, 1).to(device), rates, windows, strict=True
-            ):
-                *state, report = run(
-                    [*state, self.x, self.y, rows, rate, dials, *vectors, *constants]
-                )
+            for *inputs, vectors in zip(batches, rates, dials, windows, strict=True):
+                *state, report = run([*state, self.x, self.y, *inputs, *vectors, *constants])
                 reports.append(report)
-        return State(*state), torch.stack(reports)
+        terms = Terms(*torch.stack(reports).unbind(-1))
+        return State(*state), torch.stack([terms.loss(*weights.unbind(-1)), *terms], -1)
 
     def next_seed(self) -> int:
         return int(torch.randint(2**62, (), generator=self._generator))

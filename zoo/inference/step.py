@@ -27,8 +27,8 @@ class State(NamedTuple):
 
     @classmethod
     def start(cls, parameters: Tensor) -> "State":
-        zeros = [torch.zeros_like(parameters), torch.zeros_like(parameters)]
-        return cls(parameters, *zeros, parameters.new_zeros(len(parameters), 1))
+        zeros = torch.zeros_like(parameters)
+        return cls(parameters, zeros, zeros.clone(), parameters.new_zeros(len(parameters), 1))
 
 
 def corrected(rate: Tensor, count: Tensor) -> Tensor:

@@ -83,6 +83,10 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Graph:
         with pyro.validation_enabled(False), warnings.catch_warnings():
             warnings.simplefilter("ignore")
             module = record(function, inputs)
+            if module.graph.find_nodes(op="call_function", target=aten.mkldnn_rnn_layer.default):
+                # It keeps what its gradient needs only while autograd is on.
+                with torch.backends.mkldnn.flags(enabled=False):
+                    module = record(function, inputs)
     except RuntimeError as error:
         if "get value out of a tracing tensor" in str(error):
             raise TraceError("it branches on a tensor or reads a number out of one") from error

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, recalibrate, spread_out
+from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, recalibrate
 from zoo.inference.run import Run, Snapshot
 
 Rung = dict[str, float]
@@ -25,11 +25,14 @@ Rung = dict[str, float]
 _LEAST_GAIN = 0.01
 """Nats per row for which more training is worth it."""
 _DOUBLINGS = 3
+_ENOUGH_ROWS = 500
 
 
 @dataclass(frozen=True)
 class Plan:
-    ladder: Sequence[Rung]
+    start: Rung
+    ladders: Sequence[Sequence[Rung]]
+    """Climbed one after the other. The start is the first rung of each."""
     stage: int
     """Steps in the first stage."""
     steps: int | None
@@ -39,13 +42,19 @@ class Plan:
     """Rows in each fold."""
 
     @property
-    def least_steps(self) -> int:
-        return self.steps or self.stage * (len(self.ladder) + 5) // 2
+    def rungs(self) -> int:
+        return sum(map(len, self.ladders))
+
+    @property
+    def usual_steps(self) -> int:
+        return self.steps or self.stage * (self.rungs + 6) // 2
 
 
 class Result(NamedTuple):
     evidence: Evidence | None
     correction: Correction
+    last_gain: tuple[float, float] | None
+    """What the last longer stage added to the score, and its standard error."""
 
 
 class _Trial(NamedTuple):
@@ -68,18 +77,19 @@ def _rates(peak: float, steps: int) -> Tensor:
 class _Tuner:
     def __init__(self, run: Run, plan: Plan) -> None:
         self.run, self.plan = run, plan
+        self.last_gain: tuple[float, float] | None = None
         rows, members = len(run.x), len(run.pairs)
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
-        # Members share a fold in twos, so that what is scored and recalibrated is a mixture.
-        count = min(max(1, members // 2), rows // plan.held_out) if plan.held_out else 0
+        # What is scored should be a mixture: of all members, or of two where rows are scarce.
+        wanted = 1 if plan.held_out >= _ENOUGH_ROWS else max(1, members // 2)
+        count = min(wanted, rows // plan.held_out) if plan.held_out else 0
         self.folds, training = [], [order] * members
         for index in range(count):
             start, end = index * plan.held_out, (index + 1) * plan.held_out
             own = order[start:end]
             self.folds.append(Fold(run.pairs[index::count], run.x[own], run.y[own]))
-            training[index::count] = [torch.cat([order[:start], order[end:]])] * len(
-                run.pairs[index::count]
-            )
+            for member in range(index, members, count):
+                training[member] = torch.cat([order[:start], order[end:]])
         self.first_rows = training[0]
         run.train_on(training)
 
@@ -94,16 +104,22 @@ class _Tuner:
         return _Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
 
     def climb(self, first: int) -> _Trial:
-        trials: list[_Trial] = []
-        for rung in self.plan.ladder:
-            self.run.dials |= rung
-            trials.append(self.stage(first // 2 if trials else first, "tuning"))
-            best = max(trials, key=lambda trial: float(trial.scores.mean().nan_to_num(-math.inf)))
-            gain, error = trials[-1].gain_over(best)
-            if gain < -0.1 - 3 * error:
-                break
-        gains = ((trial, *trial.gain_over(best)) for trial in reversed(trials))
-        return next(trial for trial, gain, error in gains if gain >= -error / 2)
+        self.run.dials |= self.plan.start
+        self.run.warm_up = max(1, first // 4)
+        chosen = self.stage(first, "training")
+        for ladder in self.plan.ladders:
+            self.run.restore(chosen.snapshot)
+            trials = [chosen]
+            for rung in ladder:
+                self.run.dials |= rung
+                trials.append(self.stage(first // 2, "tuning"))
+                best = max(trials, key=lambda trial: float(trial.scores.nan_to_num(-1e6).mean()))
+                gain, error = trials[-1].gain_over(best)
+                if gain < -0.1 - 3 * error:
+                    break
+            gains = ((trial, *trial.gain_over(best)) for trial in reversed(trials))
+            chosen = next(trial for trial, gain, error in gains if gain >= -error / 2)
+        return chosen
 
     def lengthen(self, best: _Trial) -> tuple[_Trial, int]:
         """The best trial, and the steps in the stage that gave it."""
@@ -111,8 +127,8 @@ class _Tuner:
         for doubling in range(_DOUBLINGS):
             self.run.restore(best.snapshot)
             trial = self.stage(self.plan.stage * 2**doubling, "training")
-            gain, error = trial.gain_over(best)
-            if gain > 0:
+            gain, error = self.last_gain = trial.gain_over(best)
+            if gain > 0 or not self.folds:
                 best, steps = trial, self.plan.stage * 2**doubling
             if gain < _LEAST_GAIN + error:
                 break
@@ -126,20 +142,25 @@ def train(run: Run, plan: Plan) -> Result:
         best, last = tuner.lengthen(tuner.climb(plan.stage))
     else:
         share = 0.65 if tuner.folds else 1.0
-        best = tuner.climb(math.ceil(share * plan.steps * 2 / (len(plan.ladder) + 1)))
+        best = tuner.climb(math.ceil(share * plan.steps * 2 / (plan.rungs + 2)))
         last = plan.steps - run.steps
     run.restore(best.snapshot)
     evidence = None
     if tuner.folds:
         run.members()
-        rows = spread_out(tuner.first_rows, tuner.first_rows)[0]
+        rows = tuner.first_rows[:2000]
         evidence = cross_fitted(tuner.folds, (run.x[rows], run.y[rows]))
         run.train_on([torch.arange(len(run.x))] * len(run.pairs))
+    if last:
+        # With no new rows to learn, a lower rate only has to quieten the optimiser's noise.
         run.say("finishing")
-        run.advance(_rates(plan.lr, last))
+        run.advance(_rates(plan.lr, last) if tuner.folds else _rates(plan.lr / 4, 2 * last))
     _refuse_blow_up(run.history["loss"])
     run.members()
-    return Result(evidence, best.correction)
+    # The final fit has more rows, and perhaps more members, than the one that was scored.
+    scored = len(tuner.first_rows) / len(run.x) / max(1, len(tuner.folds)) ** 0.25
+    correction = best.correction.narrowed(scored**0.25, run.pairs[0].model.layout.classes)
+    return Result(evidence, correction, tuner.last_gain)
 
 
 def _refuse_blow_up(loss: Sequence[float]) -> None:

@@ -69,8 +69,8 @@ class BNN(Recipe):
         images = self.is_convolutional(layout)
         hidden = self.hidden
         if hidden == "auto" and not images:
-            hidden = (20, 20) if compact else (50, 50)
-        activation = self.activation if self.activation != "auto" else "relu" if images else "gelu"
+            hidden = (16, 16) if compact else (50, 50)
+        activation = "relu" if self.activation == "auto" else self.activation
         noise = self.noise
         if noise == "auto":
             noise = "per-column" if hidden == () else "input-dependent"

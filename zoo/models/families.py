@@ -1,12 +1,13 @@
 """Likelihood families. Each turns a network's outputs into a distribution for some columns."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
-import numpy as np
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
+from scipy import special
 from torch import Tensor, nn
 
 Noise = str | Sequence[float]
@@ -39,17 +40,36 @@ class Family(nn.Module):
     def start_from(self, y: Tensor) -> None:
         """Set constants and starting values from the outcomes, which may hold NaN."""
 
-    def cdf(self, f: Tensor, y: Tensor) -> Tensor:
-        return self(f).cdf(y)
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        """P(Y ≤ y) under a distribution that this family made. NaN for classes."""
+        return y.new_full(cells.batch_shape, math.nan)
+
+    def balanced(self, f: Tensor, balance: Tensor) -> Tensor:
+        """The outputs of a training batch, with the same values but a reweighted gradient."""
+        return f
 
     def features(self, y: Tensor) -> Tensor:
         """The values as an encoder should see them: (..., features)."""
         return y
 
 
+def _by_scipy(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
+    result = function(*(argument.detach().cpu().numpy() for argument in arguments))
+    return torch.as_tensor(result, device=arguments[0].device)
+
+
 def _spread(y: Tensor) -> Tensor:
     spread = (y - y.nanmean(0)).square().nanmean(0).sqrt().nan_to_num(1.0)
     return torch.where(spread > 0, spread, 1.0)
+
+
+def _rounding(y: Tensor) -> Tensor:
+    """The error h/√12 of rounding to steps of h, in columns where most values are tied."""
+    steps = y[:: 1 + len(y) // 2000].sort(0).values.diff(dim=0)
+    tied = (steps == 0).sum(0) > (steps > 0).sum(0)
+    least = torch.where(steps > 0, steps, math.inf).amin(0) if len(steps) else y.new_zeros(())
+    return torch.where(tied & least.isfinite(), least / math.sqrt(12), 0.0)
 
 
 class Normal(Family):
@@ -64,7 +84,7 @@ class Normal(Family):
         super().__init__(columns, classes, noise)
         self.learned = self.adjustable = isinstance(noise, str)
         self.width = 2 if noise == "input-dependent" else 1
-        # Without a floor, an outcome that can be fitted exactly has an unbounded likelihood.
+        # Without a floor, a spike on a rounded or noiseless outcome has unbounded likelihood.
         self.register_buffer("floor", torch.zeros(1 if noise == "shared" else columns))
         if self.learned:
             self.log_noise = nn.Parameter(torch.zeros_like(self.floor))
@@ -75,16 +95,34 @@ class Normal(Family):
         if self.learned:
             spread = _spread(y) if len(self.floor) > 1 else _spread(y).mean()
             self.log_noise.data[:] = (0.5 * spread).log()
-            self.floor[:] = 1e-3 * spread
+            rounding = _rounding(y) if len(self.floor) > 1 else _rounding(y).min()
+            self.floor[:] = rounding.clamp(min=1e-3 * spread)
 
     def scale(self, f: Tensor) -> Tensor:
         log_noise: Tensor = self.log_noise
         if self.width == 2:
             log_noise = log_noise + 4 * torch.tanh(f[..., 1] / 4)
-        return (log_noise.exp() + self.floor) * self.widen + self.extra
+        return ((log_noise.exp() * self.widen + self.extra).square() + self.floor.square()).sqrt()
+
+    def balanced(self, f: Tensor, balance: Tensor) -> Tensor:
+        """Multiply the mean's gradient by (σ/σ̄)^(2·balance) on rows noisier than is typical.
+
+        Otherwise a hard row is explained away as noise, and its mean is never learned. This is
+        the β-NLL of Seitzer et al. (2022), one-sided so that precise rows keep their weight.
+        """
+        if self.width == 1:
+            return f
+        log_scale = self.scale(f).detach().log()
+        weight = (2 * balance * (log_scale - log_scale.mean(0)).clamp(min=0)).exp()
+        mean, fixed = f[..., 0], f[..., 0].detach()
+        return torch.stack([fixed + (mean - fixed) * weight, f[..., 1]], -1)
 
     def forward(self, f: Tensor) -> dist.Distribution:
         return dist.Normal(f[..., 0], self.scale(f), validate_args=False)
+
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return (cells.loc - y).div_(cells.scale).mul_(0.5**0.5).erfc_().mul_(0.5)
 
 
 class StudentT(Normal):
@@ -99,11 +137,9 @@ class StudentT(Normal):
         scale = self.scale(f) * (excess / (2 + excess)).sqrt()
         return dist.StudentT(2 + excess, f[..., 0], scale, validate_args=False)
 
-    def cdf(self, f: Tensor, y: Tensor) -> Tensor:
-        from scipy.special import stdtr
-
-        t = self(f)
-        return torch.as_tensor(stdtr(t.df.numpy(), ((y - t.loc) / t.scale).numpy()))
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return _by_scipy(special.stdtr, cells.df, (y - cells.loc) / cells.scale)
 
 
 class LogNormal(Normal):
@@ -131,8 +167,9 @@ class LogNormal(Normal):
         scale = self.scale(f) * self.spread if self.learned else self.scale(f)
         return dist.LogNormal(self.centre + self.spread * f[..., 0], scale, validate_args=False)
 
-    def cdf(self, f: Tensor, y: Tensor) -> Tensor:
-        return super().cdf(f, y.clamp(min=0))
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return Normal.cdf(cells, y.clamp(min=0).log())
 
     def features(self, y: Tensor) -> Tensor:
         return (y.log() - self.centre) / self.spread
@@ -166,8 +203,9 @@ class Poisson(_Whole):
     def forward(self, f: Tensor) -> dist.Distribution:
         return dist.Poisson(self.log_rate(f).exp(), validate_args=False)
 
-    def cdf(self, f: Tensor, y: Tensor) -> Tensor:
-        return torch.special.gammaincc(y.floor().clamp(min=0) + 1, self(f).rate) * (y >= 0)
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return torch.special.gammaincc(y.floor().clamp(min=0) + 1, cells.rate) * (y >= 0)
 
     def features(self, y: Tensor) -> Tensor:
         return y.log1p() - F.softplus(self.centre)
@@ -185,16 +223,10 @@ class NegativeBinomial(Poisson):
         logits = self.log_rate(f) - log_shape
         return dist.NegativeBinomial(log_shape.exp(), logits=logits, validate_args=False)
 
-    def cdf(self, f: Tensor, y: Tensor) -> Tensor:
-        from scipy.special import betainc
-
-        counts = self(f)
-        below = betainc(
-            counts.total_count.numpy(),
-            np.maximum(y.floor().numpy(), 0) + 1,
-            torch.sigmoid(-counts.logits).numpy(),
-        )
-        return torch.as_tensor(below) * (y >= 0)
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        arguments = cells.total_count, y.floor().clamp(min=0) + 1, torch.sigmoid(-cells.logits)
+        return _by_scipy(special.betainc, *arguments) * (y >= 0)
 
 
 class Bernoulli(Family):

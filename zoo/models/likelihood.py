@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from zoo.models.families import FAMILIES, Family, Noise
+from zoo.models.families import FAMILIES, Family, Noise, Normal
 
 
 class Likelihood(nn.Module):
@@ -16,6 +16,8 @@ class Likelihood(nn.Module):
 
     Columns of one family, and one number of classes, are computed together as a block.
     """
+
+    balance: Tensor
 
     def __init__(self, families: Sequence[str], classes: Sequence[int], noise: Noise) -> None:
         super().__init__()
@@ -29,6 +31,9 @@ class Likelihood(nn.Module):
             )
             for (name, count), group in groups.items()
         ]
+        # See `Family.balanced`. At zero the gradient is the likelihood's own.
+        self.register_buffer("balance", torch.zeros(()), persistent=False)
+        self.can_balance = any(isinstance(f, Normal) and f.width == 2 for f in self.families)
         self.blocks = nn.ModuleList(self.families)
         self._widths = [len(g) * f.width for g, f in zip(self.groups, self.families, strict=True)]
         self.width, self.columns = sum(self._widths), len(families)
@@ -94,6 +99,9 @@ class Likelihood(nn.Module):
                 family.widen, family.extra = widen[group], extra[group]
 
     def forward(self, f: Tensor) -> "Row":
+        if self.can_balance and self.training:
+            parts = (family.balanced(own, self.balance) for family, _, own in self.parts(f))
+            f = torch.cat([part.flatten(-2) for part in parts], -1)
         return Row(self, f)
 
 

@@ -33,7 +33,7 @@ class Network(nn.Module):
         """Set any constants that come from the training inputs."""
 
     def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
-        """Recompute anything that the network remembers about its training inputs, given one draw."""
+        """Recompute any statistics of the training inputs that depend on the weights."""
 
 
 def _random(shape: tuple[int, ...], deviation: float) -> Tensor:
@@ -123,7 +123,7 @@ def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:
 def convolutional(
     shape: Sequence[int], hidden: Sequence[int], width: int, activation: str
 ) -> nn.Sequential:
-    """3×3 convolutions that halve an image (C, H, W) to under 8 pixels a side, then dense layers."""
+    """Convolutions that halve an image (C, H, W) to under 8 pixels a side, then dense layers."""
     channels, rows, columns = shape
     layers: list[nn.Module] = []
     filters = 16

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.data import Schema
-from zoo.diagnostics import Diagnosis, checks
+from zoo.diagnostics import Diagnosis
 from zoo.errors import DataError
 from zoo.files import replacing
 from zoo.inference.held_out import gather
@@ -91,8 +91,7 @@ class Fit:
         verdicts = record.held_out
         if data is not None or y is not None:
             verdicts = judge(gather(record.members, *self._rows(data, y), record.data))
-        convergence = checks.convergence(record.history["loss"])
-        return Diagnosis([convergence, *verdicts, leave_one_out(record)])
+        return Diagnosis([record.convergence, *verdicts, leave_one_out(record)])
 
     def to_arviz(
         self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0

@@ -11,12 +11,12 @@ from zoo.data import Images
 from zoo.data.sources import native
 from zoo.diagnostics import plots
 from zoo.errors import DataError
+from zoo.inference.held_out import spread_out
 from zoo.inference.isolation import isolated
 from zoo.inference.posterior import Posterior, generate
 from zoo.models.recipe import is_positive, require
 from zoo.results.fit import Fit, encode
 from zoo.results.units import log_jacobian
-from zoo.inference.held_out import spread_out
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -38,7 +38,7 @@ class Prediction:
     def __repr__(self) -> str:
         return f"Prediction of {', '.join(self._outcomes.names)} for {len(self):,} rows"
 
-    def _over_rows(self, compute: Callable[[Mixture, slice], Tensor], **options: int) -> np.ndarray:
+    def _over_rows(self, compute: Callable[[Mixture, slice], Tensor], **options: Any) -> np.ndarray:
         return self._posterior.over_rows(compute, self._x, **options).cpu().numpy()
 
     def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:

@@ -18,6 +18,7 @@ class Record:
     members: list[Pair]
     settings: dict[str, Any]
     history: dict[str, np.ndarray]
+    convergence: Check
     held_out: list[Check]
     """The verdicts on rows that members had not seen. Only training could make them."""
     data: tuple[Tensor, Tensor] | None

@@ -38,6 +38,7 @@ def dumps(record: Record, include_data: bool) -> bytes:
         "members": len(record.members),
         "schema": record.schema.to_dict(),
         "settings": record.settings,
+        "convergence": asdict(record.convergence),
         "held_out": [asdict(check) for check in record.held_out],
     }
     text = bytearray(json.dumps(description).encode())
@@ -136,6 +137,7 @@ def _rebuild(
         members,
         _tuples(stored["settings"]),
         {name: values.numpy() for name, values in _under("history/", tensors).items()},
+        Check(**stored["convergence"]),
         [Check(**check) for check in stored["held_out"]],
         (tensors["data/x"], tensors["data/y"]) if "data/x" in tensors else None,
     )

@@ -10,13 +10,13 @@ from zoo.data import Table
 from zoo.data.sources import native
 from zoo.diagnostics import plots, scores
 from zoo.errors import DataError
+from zoo.inference.held_out import class_probs, spread_out
 from zoo.inference.mixture import Mixture
 from zoo.inference.posterior import generate
 from zoo.models.recipe import is_positive, require, require_one_of
 from zoo.results.fit import Fit
 from zoo.results.prediction import Prediction
 from zoo.results.units import in_user_units, log_jacobian, scales
-from zoo.inference.held_out import class_probs, spread_out
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -108,8 +108,7 @@ class OutcomeFit(Fit):
             raise DataError(f"`given` has {len(x)} rows. Give one row, or one for each of the {n}.")
         values = generate(self._record.members, x.expand(n, *x.shape[1:]), seed)
         result = self._outcomes.decode(values, sample=True)
-        single = isinstance(result, np.ndarray) and result.shape[1] == 1
-        return result[:, 0] if single else result
+        return result[:, 0] if isinstance(result, np.ndarray) and result.shape[1] == 1 else result
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Predictions against `data` or the training rows, or the loss if the fit has neither."""

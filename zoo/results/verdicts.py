@@ -11,6 +11,14 @@ from zoo.results.record import Record
 from zoo.results.units import log_jacobian
 
 
+def convergence(loss: np.ndarray, last_gain: tuple[float, float] | None, columns: int) -> Check:
+    """A gain is judged per modelled column, so that one limit serves a number and an image."""
+    if last_gain is None:
+        return checks.convergence(loss)
+    gain, error = last_gain
+    return checks.stopped_improving(gain / columns, error / columns, len(loss))
+
+
 def judge(evidence: Evidence | None) -> list[Check]:
     """The checks that need unseen rows. With several outcomes, the worst verdict stands."""
     if evidence is None:

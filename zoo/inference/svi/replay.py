@@ -35,10 +35,7 @@ class Replay:
         self._layouts = list(map(layout, self._constants))
         self._gapped = [i for i, tensor in enumerate(self._constants) if not is_dense(tensor)]
         with rng_restored():
-            try:
-                self._interpreted = backends.interpreted(self._graph.module, self._scratch(call))
-            except RuntimeError:  # TorchScript lacks some operations, such as batch norm's gradient
-                self._interpreted = torch.no_grad()(lambda inputs: recording.graph.module(*inputs))
+            self._interpreted = backends.interpreted(self._graph.module, self._scratch(call))
         self._run = self._interpreted
 
     def fits(self, call: Call, optim: PyroOptim) -> bool:

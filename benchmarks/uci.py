@@ -1,0 +1,87 @@
+"""Regression on nine UCI sets, with the splits of Hernández-Lobato and Adams (2015).
+
+Two processes may share one ledger, each with its own --sets or --pairs.
+"""
+
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+import zoo
+from benchmarks.harness import Ledger, parser, start, with_error
+
+# Test log-likelihoods: Gal and Ghahramani (2015), Gal's 2018 rerun, and the best other method.
+PUBLISHED = pd.DataFrame.from_dict(
+    {
+        "boston": (-2.46, -2.40, 2.90, -2.27),
+        "concrete": (-3.04, -2.93, 4.82, -2.72),
+        "energy": (-1.99, -1.21, 0.54, -0.53),
+        "wine": (-0.93, -0.93, 0.62, -0.91),
+        "yacht": (-1.55, -1.25, 0.67, -0.16),
+        "kin8nm": (0.95, 1.14, 0.08, 1.35),
+        "naval": (3.80, 4.45, 0.00, 7.31),
+        "power": (-2.80, -2.80, 4.01, -2.60),
+        "protein": (-2.89, -2.87, 4.27, -2.70),
+    },
+    orient="index",
+    columns=["2015", "2018", "2018 rmse", "best other"],
+)
+SMALL = list(PUBLISHED.index[:5])
+HEADLINE = ("defaults", "paper")
+PAIRS = (*HEADLINE, "mean-field-normal", "mean-field-laplace", "low-rank")
+
+
+def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
+    fit = partial(zoo.fit, data=x, y=y, seed=seed, progress=False)
+    if pair == "defaults":
+        return fit(zoo.BNN(likelihood="normal"), "auto")
+    # The paper's network. Compiling pays here because every split reuses the step.
+    hidden = (100 if name == "protein" else 50,)
+    prior = "laplace" if pair.endswith("laplace") else "normal"
+    network = zoo.BNN(
+        hidden=hidden, activation="relu", likelihood="normal", noise="shared", prior=prior
+    )
+    guide = {"paper": "dropout", "low-rank": "low-rank"}.get(pair, "mean-field")
+    return fit(network, guide, members=1, compile=True)
+
+
+def score(folder: Path, pair: str, name: str, split: int) -> dict[str, Any]:
+    data = np.load(folder / "uci" / f"{name}.npz")
+    x, y, test = data["x"], data["y"], data["test_rows"][split]
+    began = time.perf_counter()
+    fit = train(pair, name, np.delete(x, test, 0), np.delete(y, test), split)
+    seconds = time.perf_counter() - began
+    chosen = {key: fit.settings.get(key) for key in ("kl_weight", "p", "steps")}
+    failed = [check.name for check in fit.diagnose() if check.verdict == "FAIL"]
+    return fit.evaluate(x[test], y[test]) | chosen | {"seconds": seconds, "failed": failed}
+
+
+def main() -> None:
+    arguments = parser(__doc__)
+    arguments.add_argument("--sets", nargs="*", choices=PUBLISHED.index, default=PUBLISHED.index)
+    arguments.add_argument("--pairs", nargs="*", choices=PAIRS, default=PAIRS)
+    options = start(arguments)
+    ledger = Ledger(options.out / "uci.jsonl")
+    for pair in options.pairs:
+        for name in options.sets:
+            splits = (20 if name in SMALL else 5) if pair in HEADLINE else 5 * (name in SMALL)
+            for split in range(splits):
+                ledger.once(partial(score, options.data), pair=pair, name=name, split=split)
+    for pair, rows in ledger.frame().groupby("pair", sort=False):
+        table = rows.groupby("name").agg(
+            splits=("split", "count"),
+            log_likelihood=("log_likelihood", with_error),
+            rmse=("rmse", with_error),
+            coverage_90=("coverage_90", with_error),
+            seconds=("seconds", "median"),
+            ok=("failed", lambda failed: sum(not names for names in failed)),
+        )
+        print(f"\n{pair}\n{table.join(PUBLISHED).round(2).to_string()}")
+
+
+if __name__ == "__main__":
+    main()

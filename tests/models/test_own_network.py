@@ -1,0 +1,152 @@
+import copy
+import pickle
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import guides
+import zoo
+from tests.problems import bars, brief, curved, fit
+from zoo.models.adopted import Adopted
+
+
+def mlp(inputs=2, outputs=1):
+    return nn.Sequential(nn.Linear(inputs, 12), nn.LayerNorm(12), nn.ReLU(), nn.Linear(12, outputs))
+
+
+def unchanged(module, before):
+    return all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
+
+
+@pytest.mark.parametrize("guide", guides.names())
+def test_any_guide_trains_a_module_and_the_fit_reloads_with_it(guide, tmp_path):
+    x, y = curved()
+    result = brief(zoo.BNN(network=mlp()), guide, x, y, steps=120, lr=0.05)
+    assert result.evaluate(x, y)["rmse"] < 0.35 * y.std()
+    result.save(tmp_path / "fit.zoo")
+    for twin in (zoo.load(tmp_path / "fit.zoo", network=mlp()), pickle.loads(pickle.dumps(result))):
+        np.testing.assert_array_equal(twin.predict(x[:9]).std, result.predict(x[:9]).std)
+    with pytest.raises(zoo.DataError, match="network="):
+        zoo.load(tmp_path / "fit.zoo")
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "dropout"])
+def test_a_ten_layer_convolutional_network_is_finite_and_left_unchanged(guide):
+    layers = [m for i in range(10) for m in (nn.Conv2d(4 if i else 1, 4, 3, padding=1), nn.ReLU())]
+    module = nn.Sequential(*layers, nn.Flatten(), nn.Linear(256, 2))
+    before = copy.deepcopy(module.state_dict())
+    result = brief(zoo.BNN(network=module), guide, *bars(40), steps=5, batch_size=8)
+    assert np.isfinite(result.history["loss"]).all()
+    assert unchanged(module, before) and module.training
+
+
+def test_batch_norm_gives_varied_draws_and_prediction_leaves_its_statistics_alone():
+    module = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
+    x, y = curved()
+    result = fit(zoo.BNN(network=module), "dropout", x, y, steps=300, lr=0.03)
+    before = copy.deepcopy(result.model.state_dict())
+    prediction = result.predict(x)
+    assert prediction.functions.std(0).min() > 0
+    assert np.abs(prediction.mean - y).mean() < 0.2 * y.std()
+    np.testing.assert_allclose(result.predict(x[:1]).mean, prediction.mean[:1], rtol=1e-5)
+    assert unchanged(result.model, before)
+
+
+class Reader(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.conv = nn.Embedding(10, 6), nn.Conv1d(6, 6, 3, padding=1)
+        self.lstm, self.head = nn.LSTM(6, 6, batch_first=True), nn.Linear(6, 1)
+
+    def forward(self, tokens):
+        local = self.conv(self.words(tokens).transpose(1, 2)).transpose(1, 2)
+        return self.head(self.lstm(local)[0].amax(1))[:, 0]
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "dropout"])
+def test_tokens_reach_an_embedding_as_they_are(guide):
+    tokens = np.random.default_rng(0).integers(10, size=(500, 5))
+    has_seven = (tokens == 7).any(1)
+    result = fit(
+        zoo.BNN(network=Reader()), guide, tokens, has_seven, steps=250, lr=0.03, kl_weight=0.05
+    )
+    assert result.evaluate(tokens, has_seven)["accuracy"] > 0.95
+    with pytest.raises(zoo.DataError, match="Row 0 holds 10"):
+        result.predict(np.full((1, 5), 10))
+
+
+class Awkward(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.once, self.twice, self.folded, self.tied = (nn.Linear(4, 4) for _ in range(4))
+        self.grouped = nn.Conv1d(2, 2, 1, groups=2)
+
+    def forward(self, x):
+        x = self.twice(self.twice(self.once(x)))
+        x = self.tied(x) @ self.tied.weight
+        x = self.folded(torch.cat([x, x])).view(2, -1, 4).transpose(0, 1)
+        return self.grouped(x).sum((1, 2))
+
+
+def test_only_a_weight_used_once_per_row_gets_noise_per_row():
+    assert Adopted(Awkward(), torch.zeros(2, 4), None, False)._routed == ["once.weight"]
+
+
+def test_a_trained_network_keeps_its_body_and_gets_a_bayesian_head():
+    module, (x, _) = mlp(), curved()
+    with torch.no_grad():
+        y = module(torch.tensor(x).float())[:, 0].numpy() + 0.05 * np.random.normal(size=len(x))
+    recipe = zoo.BNN(network=module, layers=["3"], pretrained=True)
+    result = brief(recipe, "mean-field", x, y, steps=5)
+    assert set(result.posterior(2)) == {"3.weight", "3.bias"}
+    assert torch.equal(result.model.network.module[0].weight, module[0].weight)
+    assert result.evaluate(x, y)["rmse"] < 0.06
+
+
+def test_layers_without_a_prior_still_train():
+    module = mlp()
+    result = brief(zoo.BNN(network=module, layers="3"), "mean-field", *curved())
+    assert not torch.equal(result.model.network.module[0].weight, module[0].weight)
+
+
+class Branching(nn.Linear):
+    def forward(self, x):
+        return super().forward(x if x.sum() > -1e9 else -x)
+
+
+def test_a_module_that_cannot_be_traced_trains_in_pyro():
+    x, y = curved()
+    with pytest.warns(zoo.Notice, match="branches on a tensor"):
+        result = brief(zoo.BNN(network=Branching(2, 1)), "map", x, y, steps=200, lr=0.05)
+    assert result.evaluate(x, y)["rmse"] < 0.6 * y.std()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"network": mlp(3)}, r"cannot take rows of shape \(2,\)"),
+        ({"network": mlp(2, 5)}, "gives 5 outputs"),
+        ({"network": mlp(), "layers": ["head"]}, "no layer 'head'"),
+    ],
+)
+def test_a_module_that_does_not_suit_the_data_is_explained(options, message):
+    with pytest.raises(zoo.DataError, match=message):
+        brief(zoo.BNN(**options), "map", *curved())
+
+
+def test_a_final_softmax_is_refused():
+    x, y = curved()
+    with pytest.raises(zoo.DataError, match="softmax"):
+        brief(zoo.BNN(network=nn.Sequential(mlp(2, 2), nn.Softmax(1))), "map", x, y > 108)
+
+
+def test_a_folder_of_class_folders_gets_a_convolutional_network(tmp_path):
+    for index, (image, label) in enumerate(zip(*bars(80), strict=True)):
+        (tmp_path / label).mkdir(exist_ok=True)
+        Image.fromarray(image).save(tmp_path / label / f"{index}.png")
+    result = brief(zoo.BNN(), "dropout", tmp_path, steps=120, batch_size=32)
+    assert result.posterior(2)["0.weight"].shape[2:] == (1, 3, 3)
+    assert result.evaluate(*bars(100, seed=1))["accuracy"] > 0.95

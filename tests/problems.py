@@ -1,0 +1,47 @@
+"""Small seeded data sets, and a quiet `fit`."""
+
+from functools import partial
+
+import numpy as np
+import pandas as pd
+
+import zoo
+
+fit = partial(zoo.fit, progress=False, compile=False)
+# Short enough to run in plain Pyro, which spares the time of tracing.
+brief = partial(fit, steps=30, members=1, validation=0)
+
+
+def line(rows=200, noise=0.5, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(-2, 2, (rows, 1))
+    return x, 2 * x[:, 0] + noise * rng.normal(size=rows)
+
+
+def curved(rows=300, seed=0):
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 2))
+    return x, 100 + 10 * (np.abs(x[:, 0]) + x[:, 1] + 0.1 * rng.normal(size=rows))
+
+
+def animals(rows=300, seed=0):
+    """Numbers between 2 and 15 that follow one hidden size, and a kind that goes with it."""
+    rng = np.random.default_rng(seed)
+    size = rng.uniform(-1, 1, rows)
+    return pd.DataFrame(
+        {
+            "length": 8 + 4 * size + rng.uniform(-0.5, 0.5, rows),
+            "width": 6 - 3 * size + rng.uniform(-0.5, 0.5, rows),
+            "legs": np.rint(8 + 4 * size + rng.uniform(-1, 1, rows)).astype(int),
+            "kind": np.where(size > 0, "large", "small"),
+        }
+    )
+
+
+def bars(rows=200, seed=0):
+    """Binary 8×8 images of one bar, and whether it is upright."""
+    rng = np.random.default_rng(seed)
+    images, upright = np.zeros((rows, 8, 8), np.uint8), rng.random(rows) < 0.5
+    for image, flag, at in zip(images, upright, rng.integers(8, size=rows), strict=True):
+        (image.T if flag else image)[at] = 255
+    return images, np.where(upright, "upright", "flat")

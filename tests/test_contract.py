@@ -1,0 +1,61 @@
+"""What every model must do with every guide and both priors."""
+
+import numpy as np
+import pyro
+import pytest
+import torch
+
+import guides
+import zoo
+from tests.problems import animals, curved, fit
+
+pytestmark = [
+    pytest.mark.parametrize("guide", guides.names()),
+    pytest.mark.parametrize("prior", ["normal", "laplace"]),
+]
+QUICK = {"steps": 450, "members": 1, "lr": 0.03, "batch_size": 64}
+
+
+def exports_and_reloads(result, rows, path):
+    exported = result.to_arviz(draws=20)
+    (scores,) = exported.log_likelihood.data_vars.values()
+    assert scores.dims == ("chain", "draw", "row") and scores.shape == (1, 20, rows)
+    assert np.isfinite(scores).all()
+    assert exported.posterior_predictive["y"].shape[2:] == exported.observed_data["y"].shape
+    result.save(path)
+    return zoo.load(path)
+
+
+def test_bnn(guide, prior, tmp_path):
+    (x, y), (x_new, y_new) = curved(), curved(seed=1)
+    result = fit(zoo.BNN(hidden=(12,), prior=prior), guide, x, y, **QUICK)
+    scores, prediction = result.evaluate(x_new, y_new), result.predict(x_new)
+    assert scores["rmse"] < 0.25 * y.std()
+    assert scores["coverage_90"] > 0.8
+    assert (prediction.epistemic_std.mean() > 0) == (guide != "map")
+    loaded = exports_and_reloads(result, len(x), tmp_path / "fit.zoo")
+    np.testing.assert_array_equal(loaded.predict(x_new).std, prediction.std)
+
+
+def test_vae(guide, prior, tmp_path):
+    table = animals()
+    result = fit(zoo.VAE(latent=2, hidden=(12,), prior=prior), guide, table, **QUICK)
+    drawn = result.generate(500, seed=0)
+    assert drawn.dtypes.equals(table.dtypes)
+    assert drawn["length"].corr(drawn["width"]) < -0.8
+    assert drawn["length"].mean() == pytest.approx(table["length"].mean(), abs=1)
+    assert ((drawn["length"] > 8) == (drawn["kind"] == "large")).mean() > 0.8
+    loaded = exports_and_reloads(result, len(table), tmp_path / "fit.zoo")
+    assert loaded.generate(500, seed=0).equals(drawn)
+
+
+@pytest.mark.parametrize("recipe", [zoo.BNN, zoo.VAE])
+def test_the_built_model_trains_under_stock_svi(recipe, guide, prior):
+    x = torch.randn(200, 1) * torch.tensor([1.0, -1.0, 0.5]) + 0.1 * torch.randn(200, 3)
+    data = (x,) if recipe.is_latent else (x, x[:, 0])
+    model = recipe(hidden=(6,), prior=prior).build(*data)
+    svi = pyro.infer.SVI(
+        model, guides.build(guide, model), pyro.optim.Adam({"lr": 0.03}), pyro.infer.Trace_ELBO()
+    )
+    losses = [svi.step(*(t[rows] for t in data)) for rows in torch.randint(200, (50, 40))]
+    assert np.mean(losses[-5:]) < np.mean(losses[:3]) - 0.5 * 200

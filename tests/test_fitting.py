@@ -1,0 +1,78 @@
+"""Isolation between fits, and refusals."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pandas as pd
+import pyro
+import pytest
+import torch
+from pyro.infer import autoguide
+
+import zoo
+from tests.problems import brief, curved, line
+
+X, Y = curved(60)
+
+
+@pytest.mark.parametrize("guide", ["mean-field", autoguide.AutoNormal, autoguide.AutoIAFNormal])
+def test_fits_share_nothing_with_each_other_or_the_user(guide):
+    pyro.param("mine", torch.tensor(3.0))
+    first = brief(zoo.BNN(hidden=(4,)), guide, X, Y)
+    before = first.predict(X).mean
+    second = brief(zoo.BNN(hidden=(4,)), guide, X, -Y, seed=1)
+    theirs = second.predict(X).mean
+    assert dict(pyro.get_param_store()) == {"mine": 3.0}
+    for result in (first, second):  # called directly, they do use the user's store
+        result.guide(torch.zeros(1, 2), None)
+    assert (first.predict(X).mean == before).all() and (second.predict(X).mean == theirs).all()
+
+
+def test_threads_give_the_answers_of_one_thread():
+    def answer(seed):
+        return brief(zoo.BNN(hidden=(4,)), "dropout", X, Y, seed=seed, steps=10).predict(X).std
+
+    with ThreadPoolExecutor(3) as pool:
+        np.testing.assert_array_equal(list(pool.map(answer, range(3))), [*map(answer, range(3))])
+
+
+def test_a_guide_too_large_for_memory_is_refused_naming_those_that_fit():
+    with pytest.raises(zoo.DataError, match=r"101,\d+ weights needs \d+ GB.*low-rank"):
+        brief(zoo.BNN(hidden=(315, 315)), "full-rank", X, Y)
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "map"])
+def test_a_diverging_loss_is_an_error(guide):
+    with pytest.raises(zoo.TrainingError, match="diverged.*Lower `lr`"):
+        brief(zoo.BNN(), guide, X, Y, lr=1e6)
+
+
+def test_dropout_on_a_linear_model_says_that_it_has_nothing_to_drop():
+    with pytest.warns(zoo.Notice, match="no weight uncertainty"):
+        brief(zoo.BNN(hidden=()), "dropout", *line())
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: brief(zoo.BNN(), "auto", "absent.csv", target="a"), "absent.csv"),
+        (lambda: brief(zoo.BNN(), "nope", X, Y), "Unknown guide 'nope'"),
+        (lambda: brief(zoo.BNN(), "auto", pd.DataFrame({"a": Y, "b": Y}), target="c"), "'c'"),
+        (lambda: brief(zoo.VAE(), "auto", pd.DataFrame({"a": []})), "empty"),
+        (lambda: brief(zoo.BNN(), "auto", X), "no outcome"),
+        (lambda: brief(zoo.BNN, "auto", X, Y), "recipe"),
+        (lambda: brief(zoo.BNN(likelihood="poisson"), "auto", X, Y), "whole numbers"),
+        (lambda: brief(zoo.BNN(likelihood="log-normal"), "auto", X, -Y), "positive"),
+        (lambda: brief(zoo.BNN(), "auto", X, Y, steps=0), "steps must be"),
+        (lambda: brief(zoo.BNN(), "auto", X, Y, kl_weight=-1), "kl_weight must be"),
+        (lambda: brief(zoo.BNN(), "auto", X, Y, validation=1), "validation must be"),
+        (lambda: brief(zoo.BNN(), "auto", X, Y, device="abacus"), "abacus"),
+        (lambda: zoo.BNN(prior="cauchy"), "normal, laplace"),
+        (lambda: zoo.BNN(hidden=(0,)), "hidden must be"),
+        (lambda: zoo.BNN(noise=-1), "noise must be"),
+        (lambda: zoo.VAE(latent=0), "latent must be"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
