@@ -118,9 +118,8 @@ def main() -> None:
             ledger.once(partial(job, options.data), task=task, seed=seed)
     for task, rows in ledger.frame().groupby("task"):
         figures = rows.drop(columns=["task", "seed"]).dropna(axis=1)
-        print(
-            f"\n{task}\n{(figures.apply(with_error) if len(rows) > 1 else figures.iloc[0]).to_string()}"
-        )
+        summary = figures.apply(with_error) if len(rows) > 1 else figures.iloc[0]
+        print(f"\n{task}\n{summary.to_string()}")
 
 
 if __name__ == "__main__":

@@ -43,7 +43,7 @@ def test_a_guide_too_large_for_memory_is_refused_naming_those_that_fit():
 
 @pytest.mark.parametrize("guide", ["mean-field", "map"])
 def test_a_diverging_loss_is_an_error(guide):
-    with pytest.raises(zoo.TrainingError, match="diverged.*Lower `lr`"):
+    with pytest.raises(zoo.TrainingError, match=r"diverged.*Lower `lr`"):
         brief(zoo.BNN(), guide, X, Y, lr=1e6)
 
 

@@ -97,7 +97,7 @@ _OPTIONS: dict[str, Any] = {
 
 
 def _thin_product(a: Tensor, b: Tensor) -> Any:
-    """A product with a side of one or two is quicker fused into its neighbours than sent to BLAS."""
+    """With a side of one or two, a product is quicker fused with its neighbours than in BLAS."""
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
     if inner <= 2:
         return sum(a[..., :, i, None] * b[..., None, i, :] for i in range(inner))

@@ -65,9 +65,9 @@ def _spread(y: Tensor) -> Tensor:
 
 
 def _rounding(y: Tensor) -> Tensor:
-    """The error h/√12 of rounding to steps of h, in columns where most values are tied."""
+    """The error h/√12 of rounding to steps of h, in columns of a few repeated levels."""
     steps = y[:: 1 + len(y) // 2000].sort(0).values.diff(dim=0)
-    tied = (steps == 0).sum(0) > (steps > 0).sum(0)
+    tied = (steps > 0).sum(0) < (steps == 0).sum(0).clamp(max=20)
     least = torch.where(steps > 0, steps, math.inf).amin(0) if len(steps) else y.new_zeros(())
     return torch.where(tied & least.isfinite(), least / math.sqrt(12), 0.0)
 
