@@ -64,7 +64,8 @@ def convolution(x, y):
 )
 @pytest.mark.parametrize(("model", "row"), [(dense, (3,)), (dense, (2, 3)), (convolution, (3, 4))])
 def test_noise_per_row_has_the_same_expected_gradient_and_less_variance(family, model, row):
-    x, y, draws = 1 + torch.randn(32, *row), torch.randn(32), 600
+    # Rows that pull the same way: a shared draw's error cancels between those that do not.
+    x, y, draws = 1 + torch.randn(32, *row), torch.full((32,), 0.5), 600
     guide = family(model)
     guide(x, y)
 

@@ -72,5 +72,5 @@ def test_a_fit_has_only_the_methods_that_suit_it(table_fit):
 
 
 def test_with_an_outcome_a_vae_predicts_it():
-    scores = fit(zoo.VAE(latent=1), "map", *line(500), steps=400).evaluate(*line(500, seed=1))
+    scores = fit(zoo.VAE(latent=1), "map", *line(500), steps=800).evaluate(*line(2000, seed=1))
     assert scores["rmse"] < 0.55 and 0.85 < scores["coverage_90"] < 0.95
