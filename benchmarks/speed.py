@@ -77,7 +77,9 @@ def ours(
         recipe, data, y, target=None, drop=(), types=None, standardize=True
     )
     with isolated(0):
-        pairs = Blueprint(recipe.settle(layout), layout, Choice.of(guide), False).build(members)
+        pairs = Blueprint(recipe.settle(layout), layout, Choice.of(guide), False).build(
+            range(members)
+        )
     run = Run(pairs, x, y, batch_size=peers.BATCH, path=path, seed=0)
     assert run.path == path
     return lambda steps: run.advance(torch.full((steps,), 1e-3))

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+import numpy as np
 from pyro.infer import autoguide
 from pyro.nn import PyroModule
 
@@ -109,7 +110,8 @@ class Choice:
                 f"A guide is a name, a guide class (a PyroModule that takes the model) or a "
                 f"functools.partial of one with keyword options, not {guide!r}."
             )
-        chosen = cls(_STAND_INS.get(family, family), dict(options))
+        plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
+        chosen = cls(_STAND_INS.get(family, family), plain)
         try:
             inspect.signature(chosen.family).bind(None, **options)
         except TypeError as error:

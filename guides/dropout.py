@@ -82,8 +82,9 @@ def _gal_limit(q: DroppedWeights, prior: Any) -> Tensor:
     base = prior.base_dist if isinstance(prior, torch.distributions.Independent) else prior
     if base.event_shape:
         raise NotImplementedError
-    penalty = prior.log_prob(torch.zeros_like(q.kept)) - prior.log_prob(q.kept)
-    return (1 - q.p) * penalty - q.entropy()
+    at_zero = prior.log_prob(torch.zeros_like(q.kept))
+    expected = q.p * at_zero + (1 - q.p) * prior.log_prob(q.kept)
+    return at_zero.detach() - expected - q.entropy()  # a learned prior needs the whole gradient
 
 
 @dataclass(frozen=True)

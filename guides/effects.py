@@ -40,9 +40,19 @@ def _apply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> 
     return product.apply(x, weight, bias)
 
 
+def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if weight.dim() == 2:
+        return F.linear(x, weight, bias)
+    # Pyro's vectorised particles: (particles, 1, out, in), where the 1 stands for the rows.
+    if weight.shape[-3] != 1:
+        raise ValueError(f"Weights {tuple(weight.shape)} have a batch on the rows' axis.")
+    out = x @ weight.squeeze(-3).mT
+    return out if bias is None else out + bias
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, for x of shape (rows, ..., in) and W of shape (out, in)."""
-    return _apply(Product(F.linear, -1), x, weight, bias)
+    return _apply(Product(_dense, -1), x, weight, bias)
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kw: Any) -> Tensor:

@@ -50,7 +50,7 @@ def init_like_network(site: Site) -> Tensor:
 
     Pyro's defaults start all hidden units alike, which a point guide never undoes.
     """
-    if "init" in site["infer"]:
+    if "init" in site.get("infer", ()):
         return site["infer"]["init"]()
     shape = site["fn"].shape()
     if len(shape) < 2 or not is_real(site):

@@ -1,5 +1,6 @@
 """Isolation between fits, and refusals."""
 
+import copy
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -67,6 +68,7 @@ def test_dropout_on_a_linear_model_says_that_it_has_nothing_to_drop():
         (lambda: brief(zoo.BNN(), "auto", X, Y, kl_weight=-1), "kl_weight must be"),
         (lambda: brief(zoo.BNN(), "auto", X, Y, validation=1), "validation must be"),
         (lambda: brief(zoo.BNN(), "auto", X, Y, device="abacus"), "abacus"),
+        (lambda: brief(zoo.BNN(noise=0.5), "auto", X, Y > 108), "noise does not apply"),
         (lambda: zoo.BNN(prior="cauchy"), "normal, laplace"),
         (lambda: zoo.BNN(hidden=(0,)), "hidden must be"),
         (lambda: zoo.BNN(noise=-1), "noise must be"),
@@ -76,3 +78,22 @@ def test_dropout_on_a_linear_model_says_that_it_has_nothing_to_drop():
 def test_bad_input_is_named(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+@pytest.mark.parametrize("steps", [10, 200])
+def test_the_caller_s_precision_and_inference_mode_change_nothing(steps):
+    def answers():
+        bnn = copy.deepcopy(brief(zoo.BNN(), "dropout", X, Y, steps=steps, validation="auto"))
+        vae = brief(zoo.VAE(hidden=(4,)), "map", X, steps=10)
+        return bnn.predict(X, seed=np.int64(1)).std, vae.generate(3, seed=np.int64(1))
+
+    expected = answers()
+    torch.set_default_dtype(torch.float64)
+    try:
+        with torch.inference_mode():
+            found = answers()
+        assert torch.get_default_dtype() == torch.float64
+    finally:
+        torch.set_default_dtype(torch.float32)
+    for ours, theirs in zip(found, expected, strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=0.05)

@@ -31,7 +31,7 @@ def describe(
     if recipe.options().get("pretrained"):
         reading["standardize"] = False  # its weights already expect the user's units
     if network is not None and y is not None and is_numeric(array := native(data)):
-        schema, inputs, outcomes = _for_network(network, array, y, classes, reading)
+        schema, inputs, outcomes = _for_network(recipe, array, y, classes, reading)
     else:
         schema, inputs, outcomes = prepare(
             data, y, latent=recipe.is_latent, classes=classes, **reading
@@ -61,25 +61,27 @@ def describe(
 
 
 def _for_network(
-    network: nn.Module, array: np.ndarray, y: Any, classes: Any, reading: Any
+    recipe: Recipe, array: np.ndarray, y: Any, classes: Any, reading: Any
 ) -> tuple[Schema, Any, Any]:
     """An array goes to a user's module in its own shape, unless only images in ours will do."""
     if reading["drop"]:
         raise DataError("An array goes to your network whole, so drop does not apply.")
-    layers = list(network.modules())
-    tables = [m.num_embeddings for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag)]
-    tokens = max(tables, default=0) if array.dtype.kind in "iu" else 0
-    if array.ndim in (3, 4) and not tokens:
-        if array.dtype == np.uint8 or not _accepts(network, array):
+    network, pretrained = (recipe.options()[name] for name in ("network", "pretrained"))
+    if array.ndim in (3, 4) and not recipe.tokens:
+        # A trained network expects floats on its own scale, which ours would change.
+        if array.dtype == np.uint8 or not (pretrained or _accepts(network, array)):
             pictured = prepare(array, y, classes=classes, **reading)
             if _accepts(network, pictured[0].inputs.features(array[:2])):  # type: ignore[union-attr]
                 return pictured
-        if classes is None and any(isinstance(layer, nn.Conv2d) for layer in layers):
+        if classes is None and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
             classes = np.asarray(native(y)).dtype.kind in "iu" or None
     # The rows' numbers stand in for the inputs, to learn which rows have an outcome.
     schema, kept, outcomes = prepare(np.arange(len(array)), y, classes=classes, **reading)
     array = array if len(kept) == len(array) else array[np.ravel(kept)]
-    return replace(schema, inputs=Arrays.of(array, reading["standardize"], tokens)), array, outcomes
+    # Any column may hold an embedding's codes, so none is standardised.
+    standardize = reading["standardize"] and not recipe.tokens
+    inputs = Arrays.of(array, standardize, recipe.tokens if array.dtype.kind in "iu" else 0)
+    return replace(schema, inputs=inputs), array, outcomes
 
 
 def _accepts(network: nn.Module, rows: np.ndarray) -> bool:

@@ -23,6 +23,7 @@ from zoo.results.record import Record
 from zoo.results.verdicts import convergence, judge
 
 
+@torch.inference_mode(False)
 def fit(
     model: Recipe,
     guide: GuideLike,
@@ -76,8 +77,8 @@ def fit(
         recipe = model.settle(layout, wants_few_weights(choice))
         learn_prior = choice.entry.has_density and recipe.prior_scale == "auto"
         blueprint = Blueprint(recipe, layout, choice, learn_prior)
-        pairs = blueprint.build(1, where)
-        pairs += blueprint.build(options.member_count(blueprint, pairs[0]) - 1, where)
+        pairs = blueprint.build(range(1), where)
+        pairs += blueprint.build(range(1, options.member_count(blueprint, pairs[0])), where)
     rows = x.to(where), values.to(where)
     for pair in pairs:
         pair.model.start_from(*rows)

@@ -12,6 +12,7 @@ from pyro.nn import PyroModule, PyroSample
 from torch import nn
 
 import guides
+from guides.dropout import DroppedWeights
 from zoo.inference.objective import terms
 
 
@@ -125,3 +126,10 @@ def test_a_constrained_site_keeps_its_jacobian(name):
 def test_an_unusable_guide_is_explained(guide, message):
     with pytest.raises(ValueError, match=message):
         guides.build(guide, plated)
+
+
+def test_the_dropout_kl_has_the_gradient_of_a_learned_prior():
+    scale, kept = torch.tensor(2.0, requires_grad=True), torch.full((3, 4), 0.5)
+    weights = DroppedWeights(kept, torch.tensor(0.25), -1, 2, 2)
+    kl = torch.distributions.kl_divergence(weights, dist.Normal(0 * kept, scale).to_event(2))
+    assert torch.autograd.grad(kl, scale)[0] == pytest.approx(12 * (1 / 2 - 0.75 * 0.25 / 8))

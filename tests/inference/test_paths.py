@@ -30,7 +30,7 @@ def members(model, guide, count):
     reading = {"target": None, "drop": (), "types": None, "standardize": True}
     _, layout, x, y = columns.describe(recipe, data, y, **reading)
     with isolated(0):
-        pairs = Blueprint(recipe.settle(layout), layout, Choice.of(guide), True).build(count)
+        pairs = Blueprint(recipe.settle(layout), layout, Choice.of(guide), True).build(range(count))
     for pair in pairs:
         pair.model.start_from(x, y)
     return pairs, x, y

@@ -150,3 +150,61 @@ def test_a_folder_of_class_folders_gets_a_convolutional_network(tmp_path):
     result = brief(zoo.BNN(), "dropout", tmp_path, steps=120, batch_size=32)
     assert result.posterior(2)["0.weight"].shape[2:] == (1, 3, 3)
     assert result.evaluate(*bars(100, seed=1))["accuracy"] > 0.95
+
+
+def test_a_final_sigmoid_is_refused():
+    x, y = curved()
+    with pytest.raises(zoo.DataError, match="sigmoid"):
+        brief(zoo.BNN(network=nn.Sequential(mlp(), nn.Sigmoid())), "map", x, y > 108)
+
+
+def test_members_start_apart_unless_the_network_is_trained():
+    def spread(**options):
+        recipe = zoo.BNN(network=mlp(), **options)
+        result = brief(recipe, "map", *curved(), members=3, steps=1, lr=1e-9)
+        return result.posterior(3)["0.weight"].std(0).mean()
+
+    assert spread() > 0.1 and spread(pretrained=True) < 1e-6
+
+
+def test_a_trained_network_never_gets_rescaled_floats():
+    module = nn.Sequential(nn.Conv2d(1, 2, 8), nn.Flatten())
+    images, labels = torch.randn(20, 1, 8, 8), np.arange(20) % 2
+    recipe = zoo.BNN(network=module, pretrained=True)
+    probs = brief(recipe, "map", images, labels, steps=1, lr=1e-9).predict(images).probs
+    np.testing.assert_allclose(probs, module(images).softmax(1).detach(), atol=1e-5)
+    with pytest.raises(zoo.DataError, match=r"cannot take rows of shape \(8, 8\)"):
+        brief(recipe, "map", images[:, 0], labels)
+
+
+class Tied(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.words, self.out = nn.Embedding(4, 3, padding_idx=0), nn.Linear(3, 4)
+        self.out.weight, self.frozen = self.words.weight, nn.Linear(4, 1).requires_grad_(False)
+
+    def forward(self, x):
+        return self.frozen(self.out(self.words(x[:, 0].long())))
+
+
+def test_ties_frozen_layers_and_padding_are_respected():
+    x = np.arange(40.0)[:, None] % 4
+    named = brief(zoo.BNN(network=Tied(), layers=["out"]), "map", x, x[:, 0] * 1.5, steps=1)
+    assert set(named.posterior(1)) == {"words.weight", "out.bias"}
+    result = brief(zoo.BNN(network=Tied()), "mean-field", x, x[:, 0] * 1.5)
+    weights = {name: torch.tensor(draws[0]) for name, draws in result.posterior(1).items()}
+    assert set(weights) == {"words.weight", "out.bias"}
+    network = result.model.network
+    padded = network(weights, torch.zeros(1, 1))
+    torch.testing.assert_close(padded[0], network.module.frozen(weights["out.bias"]))
+
+
+class NoGradient(nn.Linear):
+    def forward(self, x):
+        out = super().forward(x)
+        return torch.where(out > 0, out.sqrt(), 0)
+
+
+def test_a_gradient_that_is_never_finite_is_an_error():
+    with pytest.raises(zoo.TrainingError, match="gradient was not finite"):
+        brief(zoo.BNN(network=NoGradient(2, 1)), "map", *curved())

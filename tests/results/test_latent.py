@@ -54,6 +54,8 @@ def test_binary_images_come_back_binary():
     assert drawn.shape == (50, 8, 8) and drawn.dtype == np.uint8 and set(drawn.flat) == {0, 255}
     assert ((result.decode(result.encode(images)) > 127) == (images > 0)).mean() > 0.99
     assert -12 < result.evaluate(images)["log_likelihood"] < -np.log(16) + 0.1
+    exported = result.to_arviz(images[:20], draws=2).log_likelihood["y_row"]
+    assert float(exported.mean()) == pytest.approx(result.log_prob(images[:20]).mean(), abs=1)
 
 
 def test_grey_levels_get_a_continuous_likelihood_and_bernoulli_says_what_it_does():

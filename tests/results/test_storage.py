@@ -19,7 +19,7 @@ from tests.problems import animals, brief, curved
 
 @pytest.fixture(scope="module")
 def result():
-    guide = partial(guides.BernoulliDropout, p=0.2, drop_inputs=True)
+    guide = partial(guides.BernoulliDropout, p=np.float32(0.2), drop_inputs=True)
     return brief(zoo.BNN(), guide, animals(), target="length", members=2, validation="auto")
 
 

@@ -71,7 +71,7 @@ def compiled(
         (tensor.shape[position in any_length :], tensor.dtype, tensor.device)
         for position, tensor in enumerate(inputs)
     ]
-    machine = (platform.machine(), torch.backends.cpu.get_cpu_capability(), platform.node())
+    machine = (platform.system(), platform.libc_ver(), sorted(torch.cpu.get_capabilities().items()))
     recipe = (torch.__version__, torch.get_num_threads(), Path(__file__).read_bytes())
     identity = (key, layout, machine, recipe)
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"

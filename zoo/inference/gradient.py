@@ -21,6 +21,7 @@ class Gradient:
 
     def __init__(self, pair: Pair, x: Tensor, y: Tensor) -> None:
         self._pair, self._parameters = pair, list(pair.parameters())
+        pair.model.network.stateless = True
         self._dials = [y.new_ones(()), y.new_ones(()), *pair.dials().values()]
         with Noise() as noise:  # the only run with Pyro's validation
             self._terms(x, y)

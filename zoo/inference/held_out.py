@@ -1,7 +1,7 @@
 """Rows that members have not seen: scoring on them, recalibrating, and what they show."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -61,7 +61,7 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
     """
     none = Correction.none(folds[0].y[0])
     model = folds[0].members[0].model
-    if model.latent or not any(family.adjustable for family in model.likelihood.families):
+    if model.latent or not model.likelihood.adjustable.any():
         return none, torch.cat([_posterior(members).log_prob(x, y) for members, x, y in folds])
     members = [pair for fold in folds for pair in fold.members]
     mixtures = [(_posterior(members).mixture(x), y) for members, x, y in folds]
@@ -91,6 +91,7 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
         optimiser.step(objective)
     with torch.no_grad():
         helps = cells(proposal()).sum(0) - before > _EVIDENCE_NEEDED
+        helps &= model.likelihood.adjustable.to(helps.device)
         found = Correction(
             *(torch.where(helps, *both) for both in zip(proposal(), none, strict=True))
         )
@@ -101,6 +102,33 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
     variance = squares.nanmean(0) + 1e-12
     constant = -(variance.log() + squares / variance).nansum(1) / 2
     return found, (scores + constant) / 2 if squares.numel() else scores
+
+
+@torch.no_grad()
+def covering(folds: Sequence[Fold], correction: Correction) -> Correction:
+    """The correction, narrowed in columns whose 90% interval covers too much.
+
+    The best Normal density for heavy-tailed errors is wider than its intervals should be.
+    """
+    members = [pair for fold in folds for pair in fold.members]
+    model, y = members[0].model, torch.cat([fold.y for fold in folds])
+    if model.latent or all(model.layout.classes):
+        return correction
+    outputs = [(_posterior(members).mixture(x), y) for members, x, y in folds]
+    rows = (~y.isnan()).sum(0).clamp(min=1)
+    excess = torch.zeros_like(rows, dtype=torch.bool)
+    for _ in range(10):
+        correction.apply(members)
+        # Fresh copies, since a mixture keeps the distributions that it has made.
+        covered = torch.cat([replace(mixture).covers(y, 0.9) for mixture, y in outputs]).sum(0)
+        # Narrowing starts beyond sampling error, and then goes on to the nominal level.
+        excess = covered / rows > 0.905 + 0.3 / rows.sqrt() * ~excess
+        excess &= model.likelihood.adjustable.to(excess.device)
+        if not excess.any():
+            break
+        correction = Correction(*(torch.where(excess, 0.95 * part, part) for part in correction))
+    Correction.none(y[0]).apply(members)
+    return correction
 
 
 @dataclass(frozen=True)
@@ -152,13 +180,13 @@ def cross_fitted(folds: Sequence[Fold], trained_on: tuple[Tensor, Tensor]) -> Ev
     if folds[0].members[0].model.layout.inputs is None:
         return gather(*folds[0], trained_on)
     halves = [[Fold(m, x[i::2], y[i::2]) for m, x, y in folds if len(x) > i] for i in (0, 1)]
-    parts = []
+    parts, none = [], Correction.none(folds[0].y[0])
     for judged, other in (halves, halves[::-1]):
+        correction = covering(other, recalibrate(other)[0]) if other else none
         for fold in judged:
-            correction = recalibrate(other)[0] if other else Correction.none(fold.y[0])
             correction.apply(fold.members)
             parts.append(gather(*fold, None))
-            Correction.none(fold.y[0]).apply(fold.members)
+            none.apply(fold.members)
     pits = [part.pit for part in parts if part.pit is not None]
     return Evidence(
         np.concatenate([part.y for part in parts]),

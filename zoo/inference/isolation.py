@@ -15,7 +15,7 @@ _LOCK = threading.RLock()
 def isolated(seed: int | None = None) -> Iterator[None]:
     """Hold the lock, with an empty parameter store, no outer handlers and a private generator.
 
-    With no seed, the draws are fresh ones.
+    With no seed, the draws are fresh ones. New tensors are float32, whatever the user's default.
     """
     devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else []
     with (
@@ -25,9 +25,13 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         pyro.settings.context(module_local_params=False),
         pyro.poutine.block(),
     ):
-        if seed is None:
-            seed = torch.Generator().seed()
+        seed = torch.Generator().seed() if seed is None else int(seed)
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.cuda.manual_seed_all(seed)
-        yield
+        precision = torch.get_default_dtype()
+        torch.set_default_dtype(torch.float32)
+        try:
+            yield
+        finally:
+            torch.set_default_dtype(precision)

@@ -78,8 +78,8 @@ def windows(
     one fresh table, at distinct offsets. Each step's noise is exactly independent and each
     position sees independent values over time, so every gradient is unbiased.
     """
-    normal = torch.randn(sizes[0] + _SPARE, generator=generator).to(device)
-    uniform = torch.rand(sizes[1] + _SPARE, generator=generator).to(device)
+    normal = torch.randn(sizes[0] + _SPARE, generator=generator, dtype=torch.float32).to(device)
+    uniform = torch.rand(sizes[1] + _SPARE, generator=generator, dtype=torch.float32).to(device)
     stride = 16  # keeps each window aligned for vector loads
     offsets = torch.randperm(_SPARE // stride, generator=generator) * stride
     if steps > len(offsets):

@@ -80,6 +80,8 @@ class Pair(PyroModule):
             means = {
                 k: v * kept if k in guide.masked_axes else v for k, v in guide.median().items()
             }
+        elif isinstance(guide, GaussNewtonLaplace):
+            means = guide.mode()
         else:
             try:
                 means = guide.median(*self.example())
@@ -97,12 +99,14 @@ class Blueprint:
     choice: Choice
     learn_prior: bool
 
-    def build(self, members: int = 1, device: Any = "cpu") -> list[Pair]:
-        """New members with random starting values. Call it under `isolated`."""
+    def build(self, members: range = range(1), device: Any = "cpu") -> list[Pair]:
+        """The members with these numbers, each at a start of its own. Call it under `isolated`."""
         pairs = []
-        for _ in range(members):
+        for member in members:
             model = self.recipe.program(self.layout, self.learn_prior).to(device)
-            self._check_memory(model.priors.size, members)
+            self._check_memory(model.priors.size, members.stop)
+            if member:
+                model.network.restart()
             guide = self.choice.build(model, model.priors.size, model.network.init_scale)
             pair = Pair(model, guide).to(device)
             with torch.no_grad():

@@ -44,11 +44,15 @@ class Posterior:
             each = 200 if model.network.vectorised and not model.latent else 32
             draws = -(-each // len(members)) * len(members)
         generator = torch.Generator()
-        generator.manual_seed(generator.seed() if seed is None else seed)
-        self.device = model.priors.scale.device
+        generator.manual_seed(generator.seed() if seed is None else int(seed))
+        self.layout, self.device = model.layout, model.priors.scale.device
         self.members, self.draws = members[:draws], draws
         self.noise = torch.randn(
-            1, samples if model.latent else 1, model.latent, generator=generator
+            1,
+            samples if model.latent else 1,
+            model.latent,
+            generator=generator,
+            dtype=torch.float32,
         )
         self._mean_weights = mean_weights
         self._plan = []
@@ -86,7 +90,10 @@ class Posterior:
     def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
         """The predictive distribution. Given y, latents are reweighted encoder draws."""
         parts, log_ratios = [], []
-        x, noise = x.to(self.device), (self.noise if noise is None else noise).to(self.device)
+        x, noise = (
+            self.members[0].model.given(x.to(self.device)),
+            (self.noise if noise is None else noise).to(self.device, torch.float32),
+        )
         y = None if y is None else y.to(self.device)
         for index, pair in enumerate(self.members):
             with isolated(0), torch.no_grad():
@@ -135,8 +142,8 @@ class Posterior:
 
 def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool = True) -> Tensor:
     """One outcome for each row of x, with the rows spread over many draws of the weights."""
-    result = torch.empty(len(x), members[0].model.likelihood.columns)
     with isolated(seed):
+        result = torch.empty(len(x), members[0].model.likelihood.columns)
         first = int(torch.randint(len(members), ()))
         groups = torch.randperm(len(x)).tensor_split(min(len(x), 32 * len(members)))
         for index, rows in enumerate(groups, first):

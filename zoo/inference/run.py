@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from tqdm.auto import tqdm
 
+from zoo.data.messages import notify
 from zoo.errors import TrainingError
 from zoo.inference import noise
 from zoo.inference.gradient import Gradient, flatten, load
@@ -94,6 +95,7 @@ class Run:
     def advance(self, rates: Tensor) -> None:
         """Take a step at each learning rate. A block that diverges is retried at a lower one."""
         for block in rates.split(BLOCK):
+            slowdown = self._slowdown
             for _ in range(RETRIES + 1):
                 state, reports = self._block(block * self._slowdown)
                 losses = reports[..., 0]
@@ -102,9 +104,14 @@ class Run:
                 self._slowdown /= 2
             else:
                 raise TrainingError(
-                    f"The loss diverged near step {self.steps + 1:,}: it was not finite, even at "
-                    f"1/{2**RETRIES} of the learning rate. Lower `lr`, or look for extreme values "
-                    "in the data and leave `standardize` on."
+                    f"The loss diverged near step {self.steps + 1:,}: it or its gradient was not "
+                    f"finite, even at 1/{2**RETRIES} of the learning rate. Lower `lr`, or look for "
+                    "extreme values in the data and leave `standardize` on."
+                )
+            if self._slowdown < slowdown:
+                notify(
+                    f"The loss was not finite near step {self.steps + 1:,}, so training stepped "
+                    f"back and goes on at 1/{1 / self._slowdown:.0f} of the learning rate."
                 )
             self.state, self.steps = state, self.steps + len(block)
             self._reports.append(reports.mean(1).cpu())

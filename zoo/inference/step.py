@@ -36,8 +36,11 @@ def corrected(rate: Tensor, count: Tensor) -> Tensor:
     return rate * (1 - BETAS[1] ** count).sqrt() / (1 - BETAS[0] ** count)
 
 
-def _update(state: State, slope: Tensor, rate: Tensor) -> State:
-    """Adam (Kingma and Ba 2015). A member whose gradient is not finite takes it as zero."""
+def _update(state: State, slope: Tensor, rate: Tensor) -> tuple[State, Tensor]:
+    """Adam (Kingma and Ba 2015). A member whose gradient is not finite takes it as zero.
+
+    Also gives which members' gradients were finite.
+    """
     norm = slope.square().sum(1, keepdim=True).sqrt()
     sound = norm.isfinite()
     recent = torch.where(state.norm > 0, state.norm, norm)
@@ -49,7 +52,7 @@ def _update(state: State, slope: Tensor, rate: Tensor) -> State:
     momentum = torch.where(momentum.abs() < 1e-20, 0.0, momentum)
     parameters = state.parameters - rate * momentum / variance.sqrt()
     recent = torch.where(sound, 0.9 * recent + 0.1 * clipped, state.norm)
-    return State(parameters, momentum, variance, recent)
+    return State(parameters, momentum, variance, recent), sound
 
 
 def _step(gradients: tracing.Function) -> tracing.Function:
@@ -60,7 +63,8 @@ def _step(gradients: tracing.Function) -> tracing.Function:
         x, y, rows, rate, dials, normal, uniform, *constants = inputs[4:]
         noise = [v.view(len(rows), v.numel() // len(rows)) for v in (normal, uniform)]
         report, slope = gradients([state.parameters, dials, x[rows], y[rows], *noise], constants)
-        return (*_update(state, slope, rate), report)
+        state, sound = _update(state, slope, rate)
+        return (*state, torch.where(sound, report, torch.nan))
 
     return step
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, recalibrate
+from zoo.inference.held_out import Correction, Evidence, Fold, covering, cross_fitted, recalibrate
 from zoo.inference.run import Run, Snapshot
 
 Rung = dict[str, float]
@@ -145,10 +145,10 @@ def train(run: Run, plan: Plan) -> Result:
         best = tuner.climb(math.ceil(share * plan.steps * 2 / (plan.rungs + 2)))
         last = plan.steps - run.steps
     run.restore(best.snapshot)
-    evidence = None
+    evidence, correction = None, best.correction
     if tuner.folds:
         run.members()
-        rows = tuner.first_rows[:2000]
+        correction, rows = covering(tuner.folds, correction), tuner.first_rows[:2000]
         evidence = cross_fitted(tuner.folds, (run.x[rows], run.y[rows]))
         run.train_on([torch.arange(len(run.x))] * len(run.pairs))
     if last:
@@ -159,7 +159,7 @@ def train(run: Run, plan: Plan) -> Result:
     run.members()
     # The final fit has more rows, and perhaps more members, than the one that was scored.
     scored = len(tuner.first_rows) / len(run.x) / max(1, len(tuner.folds)) ** 0.25
-    correction = best.correction.narrowed(scored**0.25, run.pairs[0].model.layout.classes)
+    correction = correction.narrowed(scored**0.25, run.pairs[0].model.layout.classes)
     return Result(evidence, correction, tuner.last_gain)
 
 

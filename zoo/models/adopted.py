@@ -72,16 +72,25 @@ class _Watch(TorchFunctionMode):
 def outputs_of(module: nn.Module, x: Tensor) -> Tensor:
     """A copy's outputs (rows, width) for `x`, or a `DataError` that says why there are none."""
     try:
-        with torch.no_grad():
-            out = copy.deepcopy(module).cpu().float().eval()(x)
+        with torch.enable_grad():
+            out = copy.deepcopy(module).cpu().float().eval().requires_grad_()(x)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         raise DataError(
             f"The network cannot take rows of shape {tuple(x.shape[1:])} and type {x.dtype}: "
-            f"{str(error).splitlines()[0]}. Change its first layer or the data."
+            f"{str(error).splitlines()[0]}. Change its first layer or the data. A frame arrives "
+            "encoded, with a feature for each class; an array arrives as it is."
         ) from error
     if not isinstance(out, Tensor) or out.shape[:1] != x.shape[:1]:
         raise DataError("The network must return one tensor, with a row for each row of input.")
     return out.reshape(len(x), -1)
+
+
+def gives_probabilities(out: Tensor) -> bool:
+    """Whether the last operation behind these outputs, reshaping aside, squashes them."""
+    node: Any = out.grad_fn
+    while node and node.name().startswith(("View", "Reshape", "Squeeze", "Unsqueeze", "Select")):
+        node = node.next_functions[0][0]
+    return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
 
 
 class Adopted(Network):
@@ -114,25 +123,38 @@ class Adopted(Network):
         if next(matrices, None) not in chosen:
             first = None
         self.sites = [self._site(name, name == first, pretrained) for name in chosen]
+        self._padded = {
+            f"{path}.weight".lstrip("."): layer
+            for path, layer in self.module.named_modules()
+            if isinstance(layer, nn.Embedding) and layer.padding_idx is not None
+        }
+        self._from_scratch = [
+            layer
+            for layer in self.module.modules()
+            if not pretrained and all(p.requires_grad for p in layer.parameters())
+        ]
         self._demote(chosen, pretrained)
         norms = (layer for layer in self.module.modules() if isinstance(layer, _BatchNorm))
         self._norms = [] if pretrained else [norm for norm in norms if norm.track_running_stats]
 
     def _choose(self, layers: Sequence[str] | None) -> Weights:
+        """By their first names. With no layers named, what the user froze stays frozen."""
         parameters: Weights = dict(self.module.named_parameters())
-        chosen = {} if layers is not None else parameters
-        for layer in layers or ():
-            inside = {n: p for n, p in parameters.items() if f"{n}.".startswith(f"{layer}.")}
+        if not parameters:
+            raise DataError("The network has no parameters to put a prior on.")
+        if layers is None:
+            return {n: p for n, p in parameters.items() if p.requires_grad} or parameters
+        aliases, wanted = dict(self.module.named_parameters(remove_duplicate=False)), set()
+        for layer in layers:
+            inside = {id(p) for name, p in aliases.items() if f"{name}.".startswith(f"{layer}.")}
             if not inside:
-                known = dict.fromkeys(name.rpartition(".")[0] for name in parameters)
+                known = dict.fromkeys(name.rpartition(".")[0] for name in aliases)
                 raise DataError(
                     f"The network has no layer {layer!r} with parameters. "
                     f"Its layers are {', '.join(map(repr, known))}."
                 )
-            chosen |= inside
-        if not chosen:
-            raise DataError("The network has no parameters to put a prior on.")
-        return chosen
+            wanted |= inside
+        return {name: p for name, p in parameters.items() if id(p) in wanted}
 
     def _site(self, name: str, reads_inputs: bool, pretrained: bool) -> Weight:
         path, _, leaf = name.rpartition(".")
@@ -163,15 +185,26 @@ class Adopted(Network):
     def _run(self, weights: Weights, x: Tensor, batch_statistics: bool, track: bool) -> Tensor:
         for norm in self._norms:
             norm.training, norm.track_running_stats = batch_statistics, track
+        weights = dict(weights)
+        for name in sorted(self._padded.keys() & weights.keys()):
+            layer = self._padded[name]
+            padding = torch.arange(len(layer.weight), device=x.device) == layer.padding_idx
+            weights[name] = torch.where(padding[:, None], layer.weight, weights[name])
         with _Route([weights[name] for name in self._routed]):
             return functional_call(self.module, weights, (x,)).reshape(len(x), -1)
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        return self._run(weights, x, batch_statistics=self.training, track=not self.training)
+        return self._run(
+            weights, x, batch_statistics=self.training, track=not (self.training and self.stateless)
+        )
 
     def train(self, mode: bool = True) -> "Adopted":
         self.training = mode
         return self
+
+    def restart(self) -> None:
+        for layer in self._from_scratch:
+            getattr(layer, "reset_parameters", lambda: None)()
 
     def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
         if self._norms:

@@ -5,11 +5,10 @@ from dataclasses import dataclass, replace
 from typing import ClassVar, Self
 
 import pyro
-import torch
 from torch import Tensor, nn
 
 from zoo.errors import DataError
-from zoo.models.adopted import Adopted, outputs_of
+from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import Layout, Program
 from zoo.models.recipe import Recipe, is_positive, require
@@ -19,7 +18,7 @@ class BNNModel(Program):
     """w ~ p(w);  yₙ ~ p(y | network(w, xₙ))."""
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        weights = self.global_model()
+        weights, x = self.global_model(), self.given(x)
         with self.plate(x):
             rows = self.likelihood(self.network(weights, x))
             return pyro.sample("y", rows, obs=self.observed(y))
@@ -58,7 +57,14 @@ class BNN(Recipe):
             raise DataError("hidden, activation and bins do not apply to your own network.")
         if isinstance(self.layers, Collection):
             names = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
+            require("layers", names, bool(names), "at least one name")
             object.__setattr__(self, "layers", names)
+
+    @property
+    def tokens(self) -> int:
+        layers = self.network.modules() if self.network is not None else ()
+        tables = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
+        return max((table.num_embeddings for table in tables), default=0)
 
     def is_convolutional(self, layout: Layout) -> bool:
         return self.network is None and self.hidden == "auto" and len(layout.inputs or ()) == 3
@@ -84,15 +90,18 @@ class BNN(Recipe):
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
         """Choose the noise that matches the module's number of outputs."""
         out = outputs_of(module, layout.example()[0])
-        if any(layout.classes) and out.shape[1] > 1 and _are_probabilities(out):
-            raise DataError("The network returns probabilities. Remove its final softmax.")
+        if any(layout.classes) and gives_probabilities(out):
+            raise DataError(
+                "The network returns probabilities. Remove its final softmax or sigmoid."
+            )
         noises = ("per-column", "input-dependent") if self.noise == "auto" else (self.noise,)
         candidates = [replace(self, noise=noise) for noise in noises]
         widths = [candidate._likelihood(layout).width for candidate in candidates]
         if out.shape[1] not in widths:
             raise DataError(
                 f"The network gives {out.shape[1]} outputs per row, but the outcome needs "
-                f"{widths[0]}: one per class, or one per number (two with input-dependent noise)."
+                f"{widths[0]}: one per class, or one per number (two with input-dependent noise). "
+                "If the outcome's numbers are class codes, give likelihood='categorical'."
             )
         return candidates[widths.index(out.shape[1])]
 
@@ -109,9 +118,5 @@ class BNN(Recipe):
             if self.bins:
                 network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
             else:
-                network = Dense(sizes, self.activation)
+                network = Dense(sizes, self.activation, example.dim() - 1)
         return BNNModel(layout, self._priors(network, learn_prior), network, likelihood)
-
-
-def _are_probabilities(out: Tensor) -> bool:
-    return bool((out > 0).all()) and torch.allclose(out.sum(1), torch.tensor(1.0))

@@ -92,6 +92,13 @@ class Likelihood(nn.Module):
         for family, group in zip(self.families, self.groups, strict=True):
             family.start_from(self.select(y, group))
 
+    @property
+    def adjustable(self) -> Tensor:
+        """Which columns recalibration may change."""
+        blocks = zip(self.families, self.groups, strict=True)
+        flags = [family.adjustable for family, group in blocks for _ in group]
+        return torch.tensor(flags)[self._restore]
+
     def recalibrate(self, widen: Tensor, extra: Tensor) -> None:
         """Set each adjustable column's correction. Gradients pass through to the arguments."""
         for family, group in zip(self.families, self.groups, strict=True):

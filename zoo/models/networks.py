@@ -28,6 +28,11 @@ class Network(nn.Module):
     learning_rate = 0.01
     init_scale = 0.01
     """The standard deviation that a Normal guide starts with."""
+    stateless = False
+    """Whether a training pass must leave the buffers alone, as a traced one must."""
+
+    def restart(self) -> None:
+        """Draw new starting values, if they would otherwise be the same for every member."""
 
     def start_from(self, x: Tensor) -> None:
         """Set any constants that come from the training inputs."""
@@ -43,8 +48,9 @@ def _random(shape: tuple[int, ...], deviation: float) -> Tensor:
 class Dense(Network):
     """A multilayer perceptron, with sites `layer{i}.weight` (out, in) and `layer{i}.bias`."""
 
-    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+    def __init__(self, sizes: Sequence[int], activation: str, row_axes: int = 1) -> None:
         super().__init__()
+        self._row_axes = row_axes
         self.activation, self.depth = ACTIVATIONS[activation](), len(sizes) - 1
         self.sites = []
         for i, (fan_in, units) in enumerate(pairwise(sizes)):
@@ -58,7 +64,7 @@ class Dense(Network):
             ]
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        x = x.flatten(1)
+        x = x.flatten(-self._row_axes)
         for i in range(self.depth):
             x = self.activation(x) if i else x
             x = guides.linear(x, weights[f"layer{i}.weight"], weights[f"layer{i}.bias"])
@@ -86,7 +92,7 @@ class Binned(Dense):
             self.register_buffer(name, torch.zeros(bins, len(continuous)))
 
     def start_from(self, x: Tensor) -> None:
-        x = x.flatten(1)[:: 1 + len(x) // 100_000]
+        x = x[:: 1 + len(x) // 100_000]
         levels = torch.linspace(0, 1, len(self.start) + 1).to(x)
         knots = x[:, self._continuous].quantile(levels, dim=0, interpolation="nearest")
         widths = knots.diff(dim=0)
@@ -98,7 +104,6 @@ class Binned(Dense):
         return 2 * ((values[:, None] - self.start) * self.slope).clamp(0, 1)
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        x = x.flatten(1)
         return super().forward(
             weights, torch.cat([x, (self._ramps(x) - self.centre).flatten(1)], 1)
         )

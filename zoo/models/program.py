@@ -75,6 +75,11 @@ class Program(PyroModule):
         subsample = torch.arange(len(batch), device=batch.device)
         return pyro.plate(ROWS, self.layout.rows, subsample=subsample, dim=-1)
 
+    def given(self, x: Tensor) -> Tensor:
+        """Inputs in the shape and type that the network takes."""
+        x = x.reshape(len(x), *self.layout.inputs or (0,))
+        return x if self.layout.integer_inputs else x.to(self.priors.scale.dtype)
+
     def observed(self, y: Tensor | None) -> Tensor | None:
         """An outcome of shape (N,) would otherwise broadcast silently against (N, 1)."""
         if y is None:

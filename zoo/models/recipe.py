@@ -6,11 +6,11 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-import torch
 from torch import Tensor
 
+from zoo.data.messages import notify
 from zoo.errors import DataError
-from zoo.models.families import CLASSES, FAMILIES
+from zoo.models.families import CLASSES, COUNTS, FAMILIES
 from zoo.models.likelihood import Likelihood
 from zoo.models.networks import ACTIVATIONS, Network, continuous_columns
 from zoo.models.priors import PRIORS, Priors
@@ -66,6 +66,11 @@ class Recipe:
             else:
                 require(option, value, value in words, f"a positive number or {', '.join(words)}")
 
+    @property
+    def tokens(self) -> int:
+        """The size of the largest embedding in the user's own network, if it has one."""
+        return 0
+
     def options(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in fields(self)}
 
@@ -84,6 +89,8 @@ class Recipe:
 
     def _likelihood(self, layout: Layout) -> Likelihood:
         noise = self.noise
+        if not isinstance(noise, str) and set(layout.families) <= {*CLASSES, *COUNTS}:
+            raise DataError(f"noise does not apply to {layout.families[0]} outcomes. Leave it out.")
         fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
         return Likelihood(layout.families, layout.classes, fixed)
 
@@ -96,22 +103,23 @@ class Recipe:
     def build(self, x: Tensor, y: Tensor | None = None) -> Program:
         """The plain Pyro model for these tensors, which are taken in their own units.
 
-        `model(x, y)` treats its rows as a batch out of these. With `likelihood="auto"`, integer,
-        boolean and 0/1 outcomes are classes, and other outcomes are Normal.
+        `model(x, y)` treats its rows as a batch out of these. With `likelihood="auto"`, 0/1
+        outcomes and the whole-number labels of images are classes, and others are Normal.
         """
         if y is None and not self.is_latent:
             raise DataError(f"{type(self).__name__}.build needs the outcomes y as well as x.")
         if y is not None and len(x) != len(y):
             raise DataError(f"x has {len(x)} rows and y has {len(y)}. They must match.")
-        given = x if y is None else y
-        values = given.reshape(len(given), -1).float()
-        filled = values.nan_to_num(0.0)
-        binary = ((filled == 0) | (filled == 1)).all(0)
-        coded = self.likelihood in CLASSES or (
-            self.likelihood == "auto" and not given.is_floating_point()
-        )
-        labelled = torch.full_like(binary, True) if coded else binary & (self.likelihood == "auto")
-        classes = ((filled.amax(0) + 1).clamp(min=2) * labelled).long().tolist()
+        modelled, x = (x, x.new_zeros(len(x), 0)) if y is None else (y, x)
+        x, values = x[:, None] if x.dim() == 1 else x, modelled.reshape(len(x), -1).float()
+        whole, pictured = not modelled.is_floating_point(), x.dim() > 2
+        tops = values.nan_to_num(0.0).amax(0).clamp(min=1)
+        labelled = ((values == 0) | (values == 1) | values.isnan()).all(0) | (whole and pictured)
+        if self.likelihood != "auto":
+            labelled.fill_(self.likelihood in CLASSES)
+        elif whole and y is not None and (~labelled & (tops < 20)).any():
+            notify("y is treated as numbers. If it holds classes, give likelihood='categorical'.")
+        classes = ((tops + 1) * labelled).long().tolist()
         families = tuple("bernoulli" if n == 2 and y is None else self.family(n) for n in classes)
         for column, family in enumerate(families):
             check_support(family, values[:, column], f"column {column}")
@@ -123,10 +131,10 @@ class Recipe:
             units=(1.0,) * len(classes),
             gaps=bool(values.isnan().any()),
             continuous=continuous_columns(x),
-            integer_inputs=y is not None and not x.is_floating_point(),
+            integer_inputs=self.tokens > 0 and not x.is_floating_point(),
         )
-        model = self.settle(layout).program(layout)
-        model.to(x.device).start_from(x, values)
+        model = self.settle(layout).program(layout).to(x.device)
+        model.start_from(model.given(x), values)
         return model
 
 

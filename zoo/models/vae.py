@@ -55,9 +55,9 @@ class VAEModel(Program, Amortised):
             return pyro.sample("z", self.latent_prior() if y is None else self.encode(x, y))
 
     def _arguments(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if self.layout.inputs is None and y is None:
-            x, y = self.priors.scale.new_zeros(len(x), 0), x
-        return x, self.observed(y)
+        if self.layout.inputs is None and y is None and x.numel():
+            x, y = x.new_zeros(len(x), 0), x
+        return self.given(x), self.observed(y)
 
     def latent_prior(self) -> dist.Distribution:
         zero = self.priors.scale.new_zeros(self.latent)
@@ -84,7 +84,11 @@ class VAEModel(Program, Amortised):
 
 
 def _join(values: Tensor, x: Tensor) -> Tensor:
-    return torch.cat([values, x.flatten(1)], -1) if x.shape[1] else values
+    return (
+        torch.cat([values, x.flatten(1).expand(*values.shape[:-1], -1)], -1)
+        if x.shape[1]
+        else values
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -33,7 +33,7 @@ def export(posterior: Posterior, outcomes: Codec, x: Tensor, y: Tensor, seed: in
         "posterior": weights,
         "posterior_predictive": {"y": values[0]},
         "observed_data": {"y": values[1]},
-        "log_likelihood": {"y": scores.cpu().numpy() + log_jacobian(outcomes, y)},
+        "log_likelihood": {"y": scores.cpu().numpy() + log_jacobian(posterior.layout, y)},
     }
     if y.shape[1] > 1:
         # One name cannot have two sets of dimensions, so the joint score gets its own.

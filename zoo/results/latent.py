@@ -88,8 +88,7 @@ class LatentFit(Fit):
         members = self._record.members
         draws = draws or len(members) * (1 if members[0].is_point else 8)
         scores = self._posterior(draws, seed, samples=samples).log_prob(x, y).cpu().numpy()
-        pixels = self.model.layout.image and self.model.layout.families[0] == "bernoulli"
-        return scores + (0.0 if pixels else log_jacobian(self.schema.outcomes, y))
+        return scores + log_jacobian(self.model.layout, y)
 
     def evaluate(self, data: Any, y: Any = None, **options: Any) -> dict[str, float]:
         """`log_likelihood`, the mean of `log_prob`, which takes the same options."""

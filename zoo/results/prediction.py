@@ -95,7 +95,7 @@ class Prediction:
         values = torch.as_tensor(self._outcomes.encode(y), device=self._posterior.device)
         check_lengths(len(self), len(values))
         scores = self._over_rows(lambda mixture, rows: mixture.log_prob(values[rows]))
-        return scores + log_jacobian(self._outcomes, values)
+        return scores + log_jacobian(self._posterior.layout, values)
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
         """(n, rows) outcomes with noise. The rows of one sample share a weight draw."""

@@ -79,7 +79,7 @@ class OutcomeFit(Fit):
 
         ends = np.cumsum([1, *(counts[column] for column in labelled)])
         density, *probs, rest = np.split(posterior.over_rows(measure, x).cpu().numpy(), ends, 1)
-        result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(self._outcomes, values))}
+        result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(posterior.layout, values))}
         known = ~values.isnan().cpu().numpy()
         if (cells := known & (np.array(counts) == 0)).any():
             error, crps, covered = np.split(rest, 3, 1)

@@ -4,6 +4,8 @@ import numpy as np
 from torch import Tensor
 
 from zoo.data import Codec, Table
+from zoo.models.families import FAMILIES
+from zoo.models.program import Layout
 
 
 def scales(codec: Codec) -> np.ndarray:
@@ -13,9 +15,10 @@ def scales(codec: Codec) -> np.ndarray:
     return np.full(np.prod(codec.shape), codec.high - codec.low)
 
 
-def log_jacobian(codec: Codec, y: Tensor) -> np.ndarray:
-    """What to add to each row's log density. Classes and counts have a scale of one."""
-    return -(~y.isnan()).cpu().numpy().astype(float) @ np.log(scales(codec))
+def log_jacobian(layout: Layout, y: Tensor) -> np.ndarray:
+    """What to add to each row's log density. A probability, unlike a density, has no units."""
+    continuous = [not FAMILIES[family].discrete for family in layout.families]
+    return -(~y.isnan()).cpu().numpy().astype(float) @ (np.log(layout.units) * continuous)
 
 
 def in_user_units(codec: Codec, values: np.ndarray) -> np.ndarray:

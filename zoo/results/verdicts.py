@@ -56,4 +56,4 @@ def leave_one_out(record: Record) -> Check:
     posterior = Posterior(record.members, 1000 if first.model.network.vectorised else 200)
     on_device = y.to(posterior.device)
     scores = posterior.over_rows(lambda m, rows: m.log_likelihood(on_device[rows]), x, axis=1)
-    return checks.loo(scores.cpu().numpy() + log_jacobian(record.schema.outcomes, y))
+    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, y))
