@@ -30,19 +30,14 @@ def mnist(folder: Path, task: str, seed: int) -> dict[str, Any]:
     letters = np.load(folder / "images" / "notmnist.npz")["x_test"]
     manual_seed(seed)
     began = time.perf_counter()
-    fit = zoo.fit(
-        zoo.BNN(network=lenet()),
-        "dropout",
-        digits["x_train"],
-        digits["y_train"],
-        seed=seed,
-        progress=False,
+    recipe, guide = (
+        zoo.BNN(network=lenet(), prior_scale=5),
+        partial(guides.BernoulliDropout, p=0.25),
     )
-    result = {
-        "seconds": time.perf_counter() - began,
-        "p": fit.settings["p"],
-        "steps": fit.settings["steps"],
-    }
+    fit = zoo.fit(
+        recipe, guide, digits["x_train"], digits["y_train"], steps=14_000, seed=seed, progress=False
+    )
+    result = {"seconds": time.perf_counter() - began}
     result |= fit.evaluate(digits["x_test"], digits["y_test"])
     both = fit.predict(np.concatenate([digits["x_test"], letters]))
     unfamiliar = np.arange(len(both)) >= len(digits["x_test"])

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+import guides
 import zoo
 from benchmarks.harness import Ledger, parser, start, with_error
 
@@ -45,7 +46,8 @@ def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
     network = zoo.BNN(
         hidden=hidden, activation="relu", likelihood="normal", noise="shared", prior=prior
     )
-    guide = {"paper": "dropout", "low-rank": "low-rank"}.get(pair, "mean-field")
+    dropout = partial(guides.BernoulliDropout, drop_inputs=True)
+    guide = {"paper": dropout, "low-rank": "low-rank"}.get(pair, "mean-field")
     return fit(network, guide, members=1, compile=True)
 
 
@@ -57,7 +59,9 @@ def score(folder: Path, pair: str, name: str, split: int) -> dict[str, Any]:
     seconds = time.perf_counter() - began
     chosen = {key: fit.settings.get(key) for key in ("kl_weight", "p", "steps")}
     failed = [check.name for check in fit.diagnose() if check.verdict == "FAIL"]
-    return fit.evaluate(x[test], y[test]) | chosen | {"seconds": seconds, "failed": failed}
+    # Rare masks make dropout's tails, so the paper takes 10,000 draws.
+    scores = fit.evaluate(x[test], y[test], draws=2000 if pair == "paper" else None)
+    return scores | chosen | {"seconds": seconds, "failed": failed}
 
 
 def main() -> None:

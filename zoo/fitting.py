@@ -87,7 +87,7 @@ def fit(
             "The network has no hidden units to drop, so the fit has no weight uncertainty. "
             "Use mean-field, or functools.partial(guides.BernoulliDropout, drop_inputs=True)."
         )
-    plan = options.plan(blueprint, pairs[0])
+    plan = options.plan(blueprint, pairs)
     with tqdm(
         total=steps, desc="starting", unit=" steps", disable=not progress, leave=False
     ) as bar:

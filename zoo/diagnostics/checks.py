@@ -14,7 +14,8 @@ from zoo.diagnostics.scores import expected_calibration_error, reliability
 FEWEST_ROWS = 10
 FEWEST_STEPS = 100
 FALSE_ALARM = 0.01
-COVERAGE_TOLERANCE = {0.9: 0.03, 0.5: 0.07}
+# A sound fit's errors are often more peaked than a Normal's, which fills its middle interval.
+SOUND_COVERAGE = {0.9: (0.87, 0.93), 0.5: (0.43, 0.65)}
 ECE_TOLERANCE = 0.03
 MOST_LATE_FALL = 0.25
 MOST_LAST_GAIN = 0.25
@@ -149,14 +150,14 @@ def interval_calibration(pit: np.ndarray) -> Check:
     judged = np.flatnonzero(rows >= FEWEST_ROWS)
     if not judged.size:
         return skipped(name, f"Needs at least {FEWEST_ROWS} held-out rows.")
-    hits = {level: (np.abs(pit - 0.5) <= level / 2).sum(axis=0) for level in COVERAGE_TOLERANCE}
+    hits = {level: (np.abs(pit - 0.5) <= level / 2).sum(axis=0) for level in SOUND_COVERAGE}
     chance, column, fault = min(
         (tail, column, fault)
         for column in judged
-        for level, slack in COVERAGE_TOLERANCE.items()
+        for level, (least, most) in SOUND_COVERAGE.items()
         for tail, fault in [
-            (bdtr(hits[level][column], rows[column], level - slack), "narrow"),
-            (bdtrc(hits[level][column] - 1, rows[column], level + slack), "wide"),
+            (bdtr(hits[level][column], rows[column], least), "narrow"),
+            (bdtrc(hits[level][column] - 1, rows[column], most), "wide"),
         ]
     )
     passed = chance >= FALSE_ALARM / judged.size

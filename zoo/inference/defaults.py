@@ -1,6 +1,6 @@
 """The training options, and how each "auto" is settled from the size of the job."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
 
@@ -79,14 +79,17 @@ class Options:
     def rows_per_step(self, rows: int) -> int:
         return 128 if self.batch_size is None else min(int(self.batch_size), rows)
 
-    def plan(self, blueprint: Blueprint, first: Pair) -> Plan:
+    def plan(self, blueprint: Blueprint, pairs: Sequence[Pair]) -> Plan:
+        first = pairs[0]
         rows, model = blueprint.layout.rows, first.model
         held_out = self._held_out(rows)
         epoch = rows / self.rows_per_step(rows)
         if model.layout.image:
             stage = min(max(15 * epoch, 500), 6000)
         elif model.network.vectorised:
-            stage = min(max(150 * epoch, 600), 3000)
+            # The cheaper a step, the more of them a stage may take.
+            size = len(pairs) * sum(parameter.numel() for parameter in first.parameters())
+            stage = min(max(150 * epoch, 600), max(3000, 20_000_000 / size), 12_000)
         else:
             stage = min(max(4 * epoch, 300), 2000)
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)

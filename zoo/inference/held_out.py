@@ -35,10 +35,8 @@ class Correction(NamedTuple):
     def none(cls, like: Tensor) -> "Correction":
         return cls(torch.ones_like(like), torch.zeros_like(like))
 
-    def narrowed(self, factor: float, classes: Sequence[int]) -> "Correction":
-        """With the noise of each corrected number multiplied by `factor`."""
-        chosen = (self.widen != 1) & (self.widen.new_tensor(classes) == 0)
-        return Correction(*(torch.where(chosen, factor * values, values) for values in self))
+    def scaled(self, factors: Tensor) -> "Correction":
+        return Correction(factors * self.widen, factors * self.extra)
 
     def apply(self, members: Sequence[Pair]) -> None:
         for pair in members:
@@ -105,10 +103,13 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
 
 
 @torch.no_grad()
-def covering(folds: Sequence[Fold], correction: Correction) -> Correction:
-    """The correction, narrowed in columns whose 90% interval covers too much.
+def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.0) -> Correction:
+    """The correction, with the noise narrowed where it would be too wide in use.
 
-    The best Normal density for heavy-tailed errors is wider than its intervals should be.
+    The best Normal density for heavy-tailed errors has a 90% interval that covers too much. And
+    if these members have only the share `strength` of the finished fit's rows and members, its
+    errors will be smaller by a power of that: 0.1 where they are noise, and up to 0.7 where they
+    are doubt about the weights.
     """
     members = [pair for fold in folds for pair in fold.members]
     model, y = members[0].model, torch.cat([fold.y for fold in folds])
@@ -126,9 +127,13 @@ def covering(folds: Sequence[Fold], correction: Correction) -> Correction:
         excess &= model.likelihood.adjustable.to(excess.device)
         if not excess.any():
             break
-        correction = Correction(*(torch.where(excess, 0.95 * part, part) for part in correction))
+        correction = correction.scaled(torch.where(excess, 0.95, 1.0))
     Correction.none(y[0]).apply(members)
-    return correction
+    mean, doubt, _ = torch.cat([mixture.moments() for mixture, _ in outputs], 1)
+    # The median of a squared Normal error is 0.455 of its variance.
+    share = (0.455 * (doubt / (mean - y).square()).nanmedian(0).values).nan_to_num().clamp(max=1)
+    numbers = (correction.widen != 1) & (share.new_tensor(model.layout.classes) == 0)
+    return correction.scaled(torch.where(numbers, strength ** (0.1 + 0.6 * share), 1.0))
 
 
 @dataclass(frozen=True)
@@ -182,7 +187,7 @@ def cross_fitted(folds: Sequence[Fold], trained_on: tuple[Tensor, Tensor]) -> Ev
     halves = [[Fold(m, x[i::2], y[i::2]) for m, x, y in folds if len(x) > i] for i in (0, 1)]
     parts, none = [], Correction.none(folds[0].y[0])
     for judged, other in (halves, halves[::-1]):
-        correction = covering(other, recalibrate(other)[0]) if other else none
+        correction = narrowed(other, recalibrate(other)[0]) if other else none
         for fold in judged:
             correction.apply(fold.members)
             parts.append(gather(*fold, None))

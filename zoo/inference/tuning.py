@@ -17,13 +17,15 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.inference.held_out import Correction, Evidence, Fold, covering, cross_fitted, recalibrate
+from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, narrowed, recalibrate
 from zoo.inference.run import Run, Snapshot
 
 Rung = dict[str, float]
 
 _LEAST_GAIN = 0.01
 """Nats per row for which more training is worth it."""
+_TIE = 0.02
+"""The most nats per row that a stronger regulariser may lose and still be preferred."""
 _DOUBLINGS = 3
 _ENOUGH_ROWS = 500
 
@@ -118,7 +120,7 @@ class _Tuner:
                 if gain < -0.1 - 3 * error:
                     break
             gains = ((trial, *trial.gain_over(best)) for trial in reversed(trials))
-            chosen = next(trial for trial, gain, error in gains if gain >= -error / 2)
+            chosen = next(trial for trial, gain, error in gains if gain >= -min(error / 2, _TIE))
         return chosen
 
     def lengthen(self, best: _Trial) -> tuple[_Trial, int]:
@@ -148,7 +150,8 @@ def train(run: Run, plan: Plan) -> Result:
     evidence, correction = None, best.correction
     if tuner.folds:
         run.members()
-        correction, rows = covering(tuner.folds, correction), tuner.first_rows[:2000]
+        strength = len(tuner.first_rows) / len(run.x) / len(tuner.folds) ** 0.5
+        correction, rows = narrowed(tuner.folds, correction, strength), tuner.first_rows[:2000]
         evidence = cross_fitted(tuner.folds, (run.x[rows], run.y[rows]))
         run.train_on([torch.arange(len(run.x))] * len(run.pairs))
     if last:
@@ -157,9 +160,6 @@ def train(run: Run, plan: Plan) -> Result:
         run.advance(_rates(plan.lr, last) if tuner.folds else _rates(plan.lr / 4, 2 * last))
     _refuse_blow_up(run.history["loss"])
     run.members()
-    # The final fit has more rows, and perhaps more members, than the one that was scored.
-    scored = len(tuner.first_rows) / len(run.x) / max(1, len(tuner.folds)) ** 0.25
-    correction = correction.narrowed(scored**0.25, run.pairs[0].model.layout.classes)
     return Result(evidence, correction, tuner.last_gain)
 
 
