@@ -16,8 +16,9 @@ def test_default_intervals_on_a_line_cover_and_widen_away_from_the_data():
     assert 0.85 <= result.evaluate(*line(2000, seed=1))["coverage_90"] <= 0.95
     assert result.settings["likelihood"] == "normal"
     assert "auto" not in result.settings.values()
-    inside, outside = result.predict([0.0, 10.0]).epistemic_std
-    assert outside > 3 * inside
+    beyond = result.predict([0.0, 3.0, 10.0])
+    assert beyond.epistemic_std[2] > 10 * beyond.epistemic_std[0]
+    np.testing.assert_array_less(np.abs(beyond.mean - [0, 6, 20]), 3 * beyond.std)
     assert result.diagnose().ok
 
 

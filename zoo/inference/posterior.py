@@ -47,13 +47,8 @@ class Posterior:
         generator.manual_seed(generator.seed() if seed is None else int(seed))
         self.layout, self.device = model.layout, model.priors.scale.device
         self.members, self.draws = members[:draws], draws
-        self.noise = torch.randn(
-            1,
-            samples if model.latent else 1,
-            model.latent,
-            generator=generator,
-            dtype=torch.float32,
-        )
+        shape = (1, samples if model.latent else 1, model.latent)
+        self.noise = torch.randn(shape, generator=generator, dtype=torch.float32)
         self._mean_weights = mean_weights
         self._plan = []
         for index in range(len(self.members)):
@@ -90,10 +85,8 @@ class Posterior:
     def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
         """The predictive distribution. Given y, latents are reweighted encoder draws."""
         parts, log_ratios = [], []
-        x, noise = (
-            self.members[0].model.given(x.to(self.device)),
-            (self.noise if noise is None else noise).to(self.device, torch.float32),
-        )
+        x = self.members[0].model.given(x.to(self.device))
+        noise = (self.noise if noise is None else noise).to(self.device, torch.float32)
         y = None if y is None else y.to(self.device)
         for index, pair in enumerate(self.members):
             with isolated(0), torch.no_grad():

@@ -17,7 +17,8 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.inference.held_out import Correction, Evidence, Fold, cross_fitted, narrowed, recalibrate
+from zoo.inference.held_out import Evidence, cross_fitted
+from zoo.inference.recalibration import Correction, Fold, narrowed, recalibrate
 from zoo.inference.run import Run, Snapshot
 
 Rung = dict[str, float]

@@ -188,7 +188,7 @@ class Adopted(Network):
         weights = dict(weights)
         for name in sorted(self._padded.keys() & weights.keys()):
             layer = self._padded[name]
-            padding = torch.arange(len(layer.weight), device=x.device) == layer.padding_idx
+            padding = torch.arange(len(layer.weight), device=x.device).eq(layer.padding_idx or 0)
             weights[name] = torch.where(padding[:, None], layer.weight, weights[name])
         with _Route([weights[name] for name in self._routed]):
             return functional_call(self.module, weights, (x,)).reshape(len(x), -1)

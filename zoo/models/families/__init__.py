@@ -1,0 +1,19 @@
+"""Likelihood families. Each turns a network's outputs into a distribution for some columns."""
+
+from zoo.models.families.base import Family, Noise
+from zoo.models.families.continuous import LogNormal, Normal, StudentT
+from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+
+__all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal"]
+
+FAMILIES: dict[str, type[Family]] = {
+    "normal": Normal,
+    "student-t": StudentT,
+    "log-normal": LogNormal,
+    "poisson": Poisson,
+    "negative-binomial": NegativeBinomial,
+    "bernoulli": Bernoulli,
+    "categorical": Categorical,
+}
+CLASSES = ("bernoulli", "categorical")
+COUNTS = ("poisson", "negative-binomial")
