@@ -54,7 +54,7 @@ def cifar(folder: Path, task: str, seed: int) -> dict[str, Any]:
     began = time.perf_counter()
     guide = partial(guides.BernoulliDropout, p=0.2)
     fit = zoo.fit(
-        zoo.BNN(prior_scale=2), guide, train, steps=3000, seed=seed, compile=True, progress=False
+        zoo.BNN(prior_scale=2), guide, train, steps=2000, seed=seed, compile=True, progress=False
     )
     result = {"seconds": time.perf_counter() - began}
     for weights in ("draws", "mean"):
