@@ -37,10 +37,11 @@ PAIRS = (*HEADLINE, "mean-field-normal", "mean-field-laplace", "low-rank")
 
 
 def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
-    fit = partial(zoo.fit, data=x, y=y, seed=seed, progress=False)
+    # Compiling changes only the rounding, and pays even on small sets since splits share a step.
+    fit = partial(zoo.fit, data=x, y=y, seed=seed, compile=True, progress=False)
     if pair == "defaults":
         return fit(zoo.BNN(likelihood="normal"), "auto")
-    # The paper's network. Compiling pays here because every split reuses the step.
+    # The paper's network.
     hidden = (100 if name == "protein" else 50,)
     prior = "laplace" if pair.endswith("laplace") else "normal"
     network = zoo.BNN(
@@ -48,7 +49,7 @@ def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
     )
     dropout = partial(guides.BernoulliDropout, drop_inputs=True)
     guide = {"paper": dropout, "low-rank": "low-rank"}.get(pair, "mean-field")
-    return fit(network, guide, members=1, compile=True)
+    return fit(network, guide, members=1)
 
 
 def score(folder: Path, pair: str, name: str, split: int) -> dict[str, Any]:
