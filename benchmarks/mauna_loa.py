@@ -9,13 +9,17 @@ from benchmarks.harness import parser, start
 
 
 def main() -> None:
-    options = start(parser(__doc__))
+    arguments = parser(__doc__)
+    arguments.add_argument("--members", type=int, default=4)
+    options = start(arguments)
     table = pd.read_csv(options.data / "series" / "mauna_loa_monthly.csv")
     table = table[table["decimal_date"] < 2026]
     year, co2 = table["decimal_date"].to_numpy(), table["co2_ppm"].to_numpy()
     seen = year < 2006
     network = zoo.BNN(hidden=(128,) * 5, activation="relu", likelihood="normal", noise="shared")
-    fit = zoo.fit(network, "dropout", year[seen], co2[seen], members=1, progress=False)
+    fit = zoo.fit(
+        network, "dropout", year[seen], co2[seen], members=options.members, progress=False
+    )
     draws, single = fit.predict(year, draws=1000), fit.predict(year, weights="mean")
     inside, far = draws.epistemic_std[seen].mean(), draws.epistemic_std[-1]
     print(fit.settings)

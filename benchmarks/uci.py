@@ -32,7 +32,7 @@ PUBLISHED = pd.DataFrame.from_dict(
     columns=["2015", "2018", "2018 rmse", "best other"],
 )
 SMALL = list(PUBLISHED.index[:5])
-HEADLINE = ("defaults", "paper")
+HEADLINE = ("defaults", "paper", "paper-varying-noise")
 PAIRS = (*HEADLINE, "mean-field-normal", "mean-field-laplace", "low-rank")
 
 
@@ -44,11 +44,11 @@ def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
     # The paper's network.
     hidden = (100 if name == "protein" else 50,)
     prior = "laplace" if pair.endswith("laplace") else "normal"
-    network = zoo.BNN(
-        hidden=hidden, activation="relu", likelihood="normal", noise="shared", prior=prior
-    )
-    dropout = partial(guides.BernoulliDropout, drop_inputs=True)
-    guide = {"paper": dropout, "low-rank": "low-rank"}.get(pair, "mean-field")
+    noise = "input-dependent" if pair.endswith("varying-noise") else "shared"
+    network = zoo.BNN(hidden=hidden, likelihood="normal", noise=noise, prior=prior)
+    guide: Any = "low-rank" if pair == "low-rank" else "mean-field"
+    if pair.startswith("paper"):
+        guide = partial(guides.BernoulliDropout, drop_inputs=True)
     return fit(network, guide, members=1)
 
 
@@ -61,7 +61,7 @@ def score(folder: Path, pair: str, name: str, split: int) -> dict[str, Any]:
     chosen = {key: fit.settings.get(key) for key in ("kl_weight", "p", "steps")}
     failed = [check.name for check in fit.diagnose() if check.verdict == "FAIL"]
     # Rare masks make dropout's tails, so the paper takes 10,000 draws.
-    scores = fit.evaluate(x[test], y[test], draws=2000 if pair == "paper" else None)
+    scores = fit.evaluate(x[test], y[test], draws=2000 if pair.startswith("paper") else None)
     return scores | chosen | {"seconds": seconds, "failed": failed}
 
 
