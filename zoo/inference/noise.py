@@ -10,8 +10,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 aten = torch.ops.aten
 
-# A window onto the table starts at one of this many offsets.
-_SPARE = 1 << 15
+_SHIFT = 64
+"""How far each step's window lies beyond the last. It keeps them aligned for vector loads."""
 
 
 class Noise(TorchDispatchMode):
@@ -75,14 +75,15 @@ def windows(
     """Normal and uniform vectors of the given sizes, for each of `steps` steps.
 
     Drawing them afresh would cost as much as the rest of a small step, so they are windows onto
-    one fresh table, at distinct offsets. Each step's noise is exactly independent and each
+    one fresh table, at successive offsets. Each step's noise is exactly independent and each
     position sees independent values over time, so every gradient is unbiased.
     """
-    normal = torch.randn(sizes[0] + _SPARE, generator=generator, dtype=torch.float32).to(device)
-    uniform = torch.rand(sizes[1] + _SPARE, generator=generator, dtype=torch.float32).to(device)
-    stride = 16  # keeps each window aligned for vector loads
-    offsets = torch.randperm(_SPARE // stride, generator=generator) * stride
-    if steps > len(offsets):
-        raise ValueError(f"One table serves at most {len(offsets)} steps, not {steps}.")
-    for start in offsets[:steps].tolist():
-        yield normal[start : start + sizes[0]], uniform[start : start + sizes[1]]
+    tables = [
+        draw(size + steps * _SHIFT, generator=generator, dtype=torch.float32).to(device)
+        for draw, size in zip((torch.randn, torch.rand), sizes, strict=True)
+    ]
+    normal, uniform = (
+        table.as_strided((steps, size), (_SHIFT, 1)).unbind()
+        for table, size in zip(tables, sizes, strict=True)
+    )
+    return zip(normal, uniform, strict=True)

@@ -130,10 +130,10 @@ class Run:
         dials[..., :2] *= (numbers / self.warm_up).clamp(max=1).to(dials)[:, None, None]
         batches, (run, constants, _) = torch.stack(taken, 1).to(device), self._step
         state: Sequence[Tensor] = self.state
-        reports = []
+        data, reports = (self.x, self.y), []
         with isolated(self.next_seed()):
-            for *inputs, vectors in zip(batches, rates, dials, windows, strict=True):
-                *state, report = run([*state, self.x, self.y, *inputs, *vectors, *constants])
+            for rows, rate, own, vectors in zip(batches, rates, dials, windows, strict=True):
+                *state, report = run([*state, *data, rows, rate, own, *vectors, *constants])
                 reports.append(report)
         terms = Terms(*torch.stack(reports).unbind(-1))
         return State(*state), torch.stack([terms.loss(*weights.unbind(-1)), *terms], -1)
