@@ -52,7 +52,7 @@ def test_mean_field_finds_one_over_the_diagonal_of_the_precision(regression, kl_
     prior = np.diag([3, 3, 3, 1]) / SCALE**2
     tempered = (precision - prior) / kl_weight + prior
     mean = np.linalg.solve(tempered, np.append(x.T @ y, y.sum()) / NOISE**2 / kl_weight)
-    _, draws = fitted("mean-field", x, y, kl_weight=kl_weight)
+    _, draws = fitted("mean-field", x, y, kl_weight=kl_weight, steps=8000)
     spread = np.diag(tempered) ** -0.5
     assert (np.sqrt(np.diag(np.linalg.inv(tempered))) > 1.3 * spread).any()
     np.testing.assert_array_less(np.abs(draws.mean(0) - mean), 0.2 * spread)

@@ -45,11 +45,19 @@ def _bounded_scatter(
     return into.slice_scatter(x, dim, start, into.shape[dim], step)
 
 
-# Operations that would only copy, alias or check a value, and an open end that overflows in vmap.
+def _indexed_scatter(into: Tensor, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:
+    if not into.is_contiguous() or into.storage_offset():
+        return NotImplemented
+    positions = torch.arange(into.numel(), device=into.device).as_strided(size, stride, offset)
+    return into.flatten().scatter(0, positions.flatten(), x.flatten()).view(into.shape)
+
+
+# Operations that would only copy, alias or check a value, and two scatters that vmap cannot take.
 _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.detach.default: lambda x: aten.alias.default(x),
     aten.copy.default: lambda into, x, *_: x.to(into.dtype).expand(into.shape).contiguous(),
     aten.slice_scatter.default: _bounded_scatter,
+    aten.as_strided_scatter.default: _indexed_scatter,
     aten._linalg_check_errors.default: lambda *_, **__: None,
 }
 
