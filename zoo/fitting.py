@@ -75,7 +75,7 @@ def fit(
             model, data, y, target=target, drop=drop, types=types, standardize=standardize
         )
         recipe = model.settle(layout, wants_few_weights(choice))
-        learn_prior = choice.entry.has_density and recipe.prior_scale == "auto"
+        learn_prior = choice.entry.has_density and recipe.open_prior
         blueprint = Blueprint(recipe, layout, choice, learn_prior)
         pairs = blueprint.build(range(1), where)
         pairs += blueprint.build(range(1, options.member_count(blueprint, pairs[0])), where)
@@ -92,9 +92,8 @@ def fit(
         total=steps, desc="starting", unit=" steps", disable=not progress, leave=False
     ) as bar:
         path = options.path(plan, len(pairs))
-        run = Run(
-            pairs, *rows, batch_size=options.rows_per_step(len(x)), path=path, seed=seed, bar=bar
-        )
+        batch = options.rows_per_step(pairs[0].model)
+        run = Run(pairs, *rows, batch_size=batch, path=path, seed=seed, bar=bar)
         result = train(run, plan)
     for pair in pairs:
         if isinstance(pair.shared, GaussNewtonLaplace):
@@ -113,7 +112,8 @@ def fit(
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:
     families, rows = blueprint.layout.families, blueprint.layout.rows
-    settings = {k: v for k, v in blueprint.recipe.options().items() if k != "network"}
+    own = {"network", *blueprint.recipe.modules()}
+    settings = {k: v for k, v in blueprint.recipe.options().items() if k not in own}
     settings |= {name: float(f"{value:.7g}") for name, value in run.dials.items()}
     if not blueprint.recipe.is_latent:
         del settings["beta"]

@@ -30,7 +30,7 @@ def add_curvature(pair: Pair, x: Tensor, y: Tensor, kl_weight: float) -> None:
     fisher = mode.new_zeros(len(mode), len(mode), dtype=torch.float64)
     for rows in passes.split(_BLOCK):
         with torch.no_grad():
-            noise = torch.randn(len(rows), 1, model.latent).to(mode)
+            noise = torch.randn(len(rows), 1, model.noise_size).to(mode)
             inputs, _ = model.network_inputs(x[rows], y[rows], noise)
             f = model.network(guide.mode(), inputs)
             drawn = torch.where(y[rows].isnan(), y[rows], model.likelihood(f).sample())

@@ -71,20 +71,27 @@ class Options:
         if not isinstance(self.members, str):
             return int(self.members)
         model, weights = first.model, first.model.priors.size
+        if usual := model.habits().members:
+            return usual
         cheap = blueprint.choice.entry.parameters(weights) <= min(2 * weights, 200_000)
         return (
             4 if cheap and _is_deep(model) and model.network.vectorised and not model.latent else 1
         )
 
-    def rows_per_step(self, rows: int) -> int:
-        return 128 if self.batch_size is None else min(int(self.batch_size), rows)
+    def rows_per_step(self, model: Program) -> int:
+        if self.batch_size is None:
+            return model.habits().batch_size
+        return min(int(self.batch_size), model.layout.rows)
 
     def plan(self, blueprint: Blueprint, pairs: Sequence[Pair]) -> Plan:
         first = pairs[0]
         rows, model = blueprint.layout.rows, first.model
-        held_out = self._held_out(rows)
-        epoch = rows / self.rows_per_step(rows)
-        if model.layout.image:
+        habits = model.habits()
+        held_out = self._held_out(rows) if habits.holds_out or self.validation != "auto" else 0
+        epoch = rows / self.rows_per_step(model)
+        if habits.stage:
+            stage: float = habits.stage
+        elif model.layout.image:
             stage = min(max(15 * epoch, 500), 6000)
         elif model.network.vectorised:
             # The cheaper a step, the more of them a stage may take.
@@ -94,9 +101,11 @@ class Options:
             stage = min(max(4 * epoch, 300), 2000)
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
-        if _is_deep(model) and blueprint.choice.entry.has_density:
+        if habits.kl_weights and blueprint.choice.entry.has_density:
+            start["kl_weight"] = habits.kl_weights[-1]
+        elif _is_deep(model) and blueprint.choice.entry.has_density:
             start["kl_weight"] = UNTUNED_KL_WEIGHT
-        elif _is_deep(model) and blueprint.recipe.prior_scale == "auto":
+        elif _is_deep(model) and blueprint.recipe.open_prior:
             start["prior_scale"] = UNTUNED_PRIOR_SCALE
         if not isinstance(self.kl_weight, str):
             start["kl_weight"] = float(self.kl_weight)
@@ -105,7 +114,7 @@ class Options:
             ladders.append(others)
         steps = None if self.steps is None else int(self.steps)
         lr = float(self.lr or model.network.learning_rate)
-        return Plan(start, ladders, int(stage), steps, lr, held_out)
+        return Plan(start, ladders, int(stage), steps, lr, held_out, habits.doublings)
 
     def _held_out(self, rows: int) -> int:
         if isinstance(self.validation, str):
@@ -120,10 +129,11 @@ class Options:
             return rung | {"balance": amount} if "balance" in dials else rung
 
         if choice.entry.has_density and self.kl_weight == "auto":
-            yield [balanced({"kl_weight": w}, BALANCE * (w < 1)) for w in KL_WEIGHTS]
+            weights = first.model.habits().kl_weights or KL_WEIGHTS
+            yield [balanced({"kl_weight": w}, BALANCE * (w < 1)) for w in weights]
         if "p" in dials and "p" not in choice.options and first.shared.masked_axes:
             yield [balanced({"p": p}, BALANCE) for p in DROP_RATES]
-        if not choice.entry.has_density and blueprint.recipe.prior_scale == "auto":
+        if not choice.entry.has_density and blueprint.recipe.open_prior:
             yield [{"prior_scale": scale} for scale in PRIOR_SCALES]
 
     def path(self, plan: Plan, members: int) -> str:

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch.quasirandom import SobolEngine
 
 from guides.laplace import GaussNewtonLaplace
 from zoo.inference.isolation import isolated
@@ -47,8 +48,9 @@ class Posterior:
         generator.manual_seed(generator.seed() if seed is None else int(seed))
         self.layout, self.device = model.layout, model.priors.scale.device
         self.members, self.draws = members[:draws], draws
-        shape = (1, samples if model.latent else 1, model.latent)
-        self.noise = torch.randn(shape, generator=generator, dtype=torch.float32)
+        self.noise = torch.zeros(1, 1, 0)
+        if model.latent:
+            self.noise = even_normals(samples, model.noise_size, generator)[None]
         self._mean_weights = mean_weights
         self._plan = []
         for index in range(len(self.members)):
@@ -70,6 +72,13 @@ class Posterior:
             if self._kept is not None:
                 self._kept[seed] = weights
             yield weights
+
+    def functions(self) -> Iterator[tuple[Pair, Callable[[Tensor], Tensor]]]:
+        """Each draw's member, and its network as a fixed, differentiable function of the inputs."""
+        for index, pair in enumerate(self.members):
+            for block in self._weights(index):
+                for values in zip(*block.values(), strict=True):
+                    yield pair, partial(_network(pair), dict(zip(block, values, strict=True)))
 
     def weights(self) -> Weights:
         """All the draws, by site."""
@@ -133,6 +142,13 @@ class Posterior:
         return torch.cat(parts, 1)
 
 
+def even_normals(count: int, size: int, generator: torch.Generator) -> Tensor:
+    """(count, size) standard Normal draws, spread more evenly than independent ones would be."""
+    seed = int(torch.randint(2**31, (), generator=generator))
+    uniform = SobolEngine(size, scramble=True, seed=seed).draw(count, dtype=torch.float64)
+    return torch.special.ndtri(uniform + 2**-31).float()
+
+
 def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool = True) -> Tensor:
     """One outcome for each row of x, with the rows spread over many draws of the weights."""
     with isolated(seed):
@@ -146,12 +162,16 @@ def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool =
     return result
 
 
+def _network(pair: Pair) -> Callable[[Weights, Tensor], Tensor]:
+    """The member's network, linearised for a Laplace approximation."""
+    if isinstance(pair.shared, GaussNewtonLaplace) and pair.shared.has_precision:
+        return partial(_linearised, pair.model.network, pair.shared.mode())
+    return pair.model.network
+
+
 def _outputs(pair: Pair, weights: Weights, inputs: Tensor) -> Tensor:
-    """The network's outputs (draws, rows, width), linearised for a Laplace approximation."""
-    network, guide = pair.model.network, pair.shared
-    apply: Callable[[Weights, Tensor], Tensor] = network
-    if isinstance(guide, GaussNewtonLaplace) and guide.has_precision:
-        apply = partial(_linearised, network, guide.mode())
+    """The network's outputs (draws, rows, width)."""
+    network, apply = pair.model.network, _network(pair)
     draws = len(next(iter(weights.values())))
     widest = max(site.shape[0] if site.shape else 1 for site in pair.model.priors.sites)
     rows = min(len(inputs), max(128, _ACTIVATIONS // max(widest, inputs[0].numel())))

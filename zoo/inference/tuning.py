@@ -27,7 +27,6 @@ _LEAST_GAIN = 0.01
 """Nats per row for which more training is worth it."""
 _TIE = 0.02
 """The most nats per row that a stronger regulariser may lose and still be preferred."""
-_DOUBLINGS = 3
 _ENOUGH_ROWS = 500
 
 
@@ -43,6 +42,8 @@ class Plan:
     lr: float
     held_out: int
     """Rows in each fold."""
+    doublings: int
+    """The most stages after the first, each twice as long as the last."""
 
     @property
     def rungs(self) -> int:
@@ -127,7 +128,7 @@ class _Tuner:
     def lengthen(self, best: _Trial) -> tuple[_Trial, int]:
         """The best trial, and the steps in the stage that gave it."""
         steps = self.plan.stage
-        for doubling in range(_DOUBLINGS):
+        for doubling in range(self.plan.doublings):
             self.run.restore(best.snapshot)
             trial = self.stage(self.plan.stage * 2**doubling, "training")
             gain, error = self.last_gain = trial.gain_over(best)

@@ -11,7 +11,7 @@ from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import Layout, Program
-from zoo.models.recipe import Recipe, is_positive, require
+from zoo.models.recipe import NetworkRecipe, is_positive, require
 
 
 class BNNModel(Program):
@@ -25,7 +25,7 @@ class BNNModel(Program):
 
 
 @dataclass(frozen=True, kw_only=True)
-class BNN(Recipe):
+class BNN(NetworkRecipe):
     """A neural network with a prior on its weights, for regression and classification.
 
     hidden: the sizes of the dense layers; `()` is a linear model. Images first pass through

@@ -43,6 +43,21 @@ class Layout:
         return x, torch.ones(2, len(self.families))
 
 
+@dataclass(frozen=True)
+class Habits:
+    """How a model is best trained where the user does not say. None leaves it to the usual rule."""
+
+    batch_size: int = 128
+    members: int | None = None
+    stage: int | None = None
+    """Steps in the first stage."""
+    doublings: int = 3
+    """The most further stages, each twice as long as the last."""
+    kl_weights: tuple[float, ...] | None = None
+    """To be tried under a guide with a density, weakest first. A single one is not tuned."""
+    holds_out: bool = True
+
+
 class Program(PyroModule):
     """A Pyro model `model(x, y)`: weights from a prior, then y given network(weights, ·).
 
@@ -64,6 +79,14 @@ class Program(PyroModule):
     @pyro_method
     def global_model(self, *args: Any, **kwargs: Any) -> Weights:
         return self.priors()
+
+    @property
+    def noise_size(self) -> int:
+        """How many standard Normal numbers make one draw of a row's latent."""
+        return self.latent
+
+    def habits(self) -> Habits:
+        return Habits()
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """Set the constants and starting values that come from the training rows."""
@@ -93,7 +116,7 @@ class Program(PyroModule):
     def network_inputs(self, x: Tensor, y: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
         """What the network is fed (rows × samples, ...), and log p(z)/q(z) (rows, samples).
 
-        `noise` (rows or 1, samples, latent) is standard Normal. It becomes draws from the encoder
-        if y is given, and from the prior otherwise.
+        `noise` (rows or 1, samples, noise_size) is standard Normal. It becomes draws from the
+        encoder if y is given, and from the prior otherwise.
         """
         return x, noise.new_zeros(len(x), 1)

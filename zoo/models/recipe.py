@@ -6,7 +6,7 @@ from dataclasses import dataclass, fields
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.data.messages import notify
 from zoo.errors import DataError
@@ -38,10 +38,6 @@ def require_one_of(option: str, value: Any, choices: Collection[str]) -> None:
 class Recipe:
     """A small immutable description of a model. The data supplies the rest."""
 
-    hidden: tuple[int, ...] | str = "auto"
-    prior: str = "normal"
-    prior_scale: float | str = "auto"
-    activation: str = "auto"
     likelihood: str = "auto"
     noise: float | str = "auto"
 
@@ -50,21 +46,25 @@ class Recipe:
     """The guide that "auto" stands for."""
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.hidden, str) and self.hidden == "auto"):
-            sizes: Any = self.hidden
-            sizes = tuple(sizes) if isinstance(sizes, Collection) else (sizes,)
-            valid = all(is_positive(size, whole=True) for size in sizes)
-            require("hidden", self.hidden, valid, "a tuple of layer sizes, such as (50, 50)")
-            object.__setattr__(self, "hidden", tuple(int(size) for size in sizes))
-        require_one_of("prior", self.prior, PRIORS)
-        require_one_of("activation", self.activation, ["auto", *ACTIVATIONS])
         require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
-        for option, words in (("prior_scale", ("auto",)), ("noise", NOISES)):
-            value = getattr(self, option)
-            if is_positive(value):
-                object.__setattr__(self, option, float(value))
-            else:
-                require(option, value, value in words, f"a positive number or {', '.join(words)}")
+        self._number_or("noise", *NOISES)
+
+    def _number_or(self, option: str, *words: str) -> None:
+        value = getattr(self, option)
+        if is_positive(value):
+            object.__setattr__(self, option, float(value))
+        else:
+            valid = isinstance(value, str) and value in words
+            require(option, value, valid, f"a positive number or {', '.join(words)}")
+
+    @property
+    def open_prior(self) -> bool:
+        """Whether the scale of the weights' prior is left to be learned or tuned."""
+        return False
+
+    def modules(self) -> dict[str, nn.Module]:
+        """The options that are the user's own modules, which a saved fit cannot hold."""
+        return {k: v for k, v in self.options().items() if isinstance(v, nn.Module)}
 
     @property
     def tokens(self) -> int:
@@ -81,11 +81,6 @@ class Recipe:
     def program(self, layout: Layout, learn_prior: bool = False) -> Program:
         """The model of a settled recipe."""
         raise NotImplementedError
-
-    def _priors(self, network: Network, learn: bool) -> Priors:
-        if isinstance(self.prior_scale, str):
-            return Priors(network.sites, self.prior, 1.0, learn)
-        return Priors(network.sites, self.prior, self.prior_scale, False)
 
     def _likelihood(self, layout: Layout) -> Likelihood:
         noise = self.noise
@@ -136,6 +131,39 @@ class Recipe:
         model = self.settle(layout).program(layout).to(x.device)
         model.start_from(model.given(x), values)
         return model
+
+
+@dataclass(frozen=True, kw_only=True)
+class NetworkRecipe(Recipe):
+    """A recipe whose global sites are the weights of a neural network."""
+
+    hidden: tuple[int, ...] | str = "auto"
+    prior: str = "normal"
+    prior_scale: float | str = "auto"
+    activation: str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not (isinstance(self.hidden, str) and self.hidden == "auto"):
+            self._sizes("hidden", "a tuple of layer sizes, such as (50, 50)")
+        require_one_of("prior", self.prior, PRIORS)
+        require_one_of("activation", self.activation, ["auto", *ACTIVATIONS])
+        self._number_or("prior_scale", "auto")
+
+    def _sizes(self, option: str, expected: str) -> None:
+        given = getattr(self, option)
+        sizes = tuple(given) if isinstance(given, Collection) else (given,)
+        require(option, given, all(is_positive(size, whole=True) for size in sizes), expected)
+        object.__setattr__(self, option, tuple(int(size) for size in sizes))
+
+    @property
+    def open_prior(self) -> bool:
+        return self.prior_scale == "auto"
+
+    def _priors(self, network: Network, learn: bool) -> Priors:
+        if isinstance(self.prior_scale, str):
+            return Priors(network.sites, self.prior, 1.0, learn)
+        return Priors(network.sites, self.prior, self.prior_scale, False)
 
 
 def check_support(family: str, values: Tensor, name: str) -> None:

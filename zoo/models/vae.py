@@ -16,7 +16,7 @@ from zoo.models.likelihood import Likelihood
 from zoo.models.networks import Dense, perceptron
 from zoo.models.priors import Priors
 from zoo.models.program import Layout, Program
-from zoo.models.recipe import Recipe, is_positive, require
+from zoo.models.recipe import NetworkRecipe, is_positive, require
 
 
 class VAEModel(Program, Amortised):
@@ -92,7 +92,7 @@ def _join(values: Tensor, x: Tensor) -> Tensor:
 
 
 @dataclass(frozen=True, kw_only=True)
-class VAE(Recipe):
+class VAE(NetworkRecipe):
     """A variational autoencoder for tables and images.
 
     latent: the size of each row's latent.
