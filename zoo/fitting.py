@@ -112,7 +112,7 @@ def fit(
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:
     families, rows = blueprint.layout.families, blueprint.layout.rows
-    own = {"network", *blueprint.recipe.modules()}
+    own = {"network", "encoder", "decoder", *blueprint.recipe.modules()}
     settings = {k: v for k, v in blueprint.recipe.options().items() if k not in own}
     settings |= {name: float(f"{value:.7g}") for name, value in run.dials.items()}
     if not blueprint.recipe.is_latent:

@@ -145,3 +145,12 @@ def test_labels_typed_in_two_ways_get_a_notice():
 def test_numbers_with_a_unit_are_not_called_identifiers():
     with pytest.warns(Notice, match="remove the unit 'mm'"):
         prepare({"x": X, "depth": [f"{value} mm" for value in X]}, Y)
+
+
+def test_whole_number_labels_of_modelled_images_are_classes():
+    images = np.random.default_rng(0).random((30, 4, 4))
+    schema, inputs, outcomes = prepare(np.arange(30) % 3, images, latent=True)
+    assert schema.inputs.columns[0].classes == (0, 1, 2) and outcomes is images
+    np.testing.assert_array_equal(schema.inputs.features(inputs)[:3], np.eye(3))
+    angles = prepare(np.linspace(0, 1, 30), images, latent=True)[0]
+    assert angles.inputs.columns[0].kind == "number"

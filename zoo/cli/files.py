@@ -9,6 +9,8 @@ import click
 from zoo.cli.values import sizes
 from zoo.errors import DataError
 
+Command = Callable[..., None]
+
 
 class PathType(click.Path):
     """A `Path` with "~" expanded, which a shell leaves alone in `--output=~/file`."""
@@ -40,16 +42,29 @@ _PARSING: dict[str, dict[str, Any]] = {
 }
 
 
-def parsing_options(command: Callable[..., None]) -> Callable[..., None]:
-    """Add the options of `zoo.read`."""
-    for flag, settings in reversed(_PARSING.items()):
-        command = click.option(flag, **settings)(command)
-    return command
+def flags(table: dict[str, dict[str, Any]]) -> Callable[[Command], Command]:
+    """A decorator that adds an option for each flag in the table."""
+
+    def add(command: Command) -> Command:
+        for flag, settings in reversed(table.items()):
+            command = click.option(flag, **settings)(command)
+        return command
+
+    return add
 
 
-def take(options: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+def names(table: Iterable[str]) -> list[str]:
+    """The Python name of each flag."""
+    return [flag[2:].split("/")[0].replace("-", "_") for flag in table]
+
+
+parsing_options = flags(_PARSING)
+"""Adds the options of `zoo.read`."""
+
+
+def take(options: dict[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     """Remove the named options and return those given, so that the library's defaults hold."""
-    values = {name: options.pop(name) for name in names}
+    values = {name: options.pop(name) for name in wanted}
     return {name: value for name, value in values.items() if value is not None}
 
 
@@ -61,7 +76,7 @@ def source(path: Path, options: dict[str, Any], labels: Iterable[str]) -> Any:
     """
     from zoo.data import read
 
-    parsing = take(options, (flag[2:].split("/")[0] for flag in _PARSING))
+    parsing = take(options, names(_PARSING))
     if all(value == () for value in parsing.values()):
         return path
     if len(parsing.get("size", (0, 0))) != 2:

@@ -8,18 +8,38 @@ import click
 from click import option
 
 import zoo
-from zoo.cli.files import PathType, parsing_options, refuse_overwriting, source, take
-from zoo.cli.values import assignment, number_or_word, sizes
+from zoo.cli.files import PathType, flags, names, parsing_options, refuse_overwriting, source, take
+from zoo.cli.values import assignment, number_or_word, size_or_sizes, sizes
 from zoo.errors import DataError
 from zoo.files import replacing
 
-_RECIPE = ("hidden", "latent", "prior", "likelihood", "noise")
+_RECIPE: dict[str, dict[str, Any]] = {
+    "--hidden": {"type": sizes, "metavar": "N,N", "help": "Layer sizes, or 'none' for linear."},
+    "--prior": {"metavar": "NAME", "help": "On the weights: normal or laplace."},
+    "--likelihood": {"metavar": "NAME", "help": "Such as normal, student-t or categorical."},
+    "--noise": {
+        "type": number_or_word,
+        "metavar": "STD",
+        "help": "A fixed standard deviation, or shared, per-column or input-dependent.",
+    },
+    "--latent": {"type": size_or_sizes, "metavar": "N", "help": "Its size, or N,N for a stack."},
+    "--latent-prior": {"metavar": "NAME", "help": "The prior on a VAE's latent."},
+    "--flow": {"type": number_or_word, "metavar": "N", "help": "Flow steps after the encoder."},
+    "--beta": {"type": float, "metavar": "X", "help": "Multiplies each row's KL."},
+    "--importance-samples": {"type": int, "metavar": "N", "help": "Per row, in training."},
+    "--free-bits": {"type": float, "metavar": "X", "help": "The KL that each latent gets free."},
+    "--convolutional/--dense": {"default": None, "help": "A VAE's networks, for images."},
+    "--layers": {"type": int, "metavar": "N", "help": "Layers of a Gaussian process."},
+    "--inducing": {"type": int, "metavar": "N", "help": "Inducing points in each layer."},
+    "--kernel": {"multiple": True, "metavar": "NAME", "help": "Repeat it for a sum of kernels."},
+    "--lags": {"type": int, "metavar": "N", "help": "Past steps that a recurrent model sees."},
+}
 
 
 @click.command()
-@click.argument("data", type=PathType())
+@click.argument("data", type=PathType(), nargs=-1, required=True)
 @option("-o", "--output", type=PathType(), required=True, help="Where to save the fit.")
-@option("--model", default="bnn", metavar="NAME", help="bnn (the default) or vae.")
+@option("--model", default="bnn", metavar="NAME", help="One from `zoo list`. The default is bnn.")
 @option("--guide", default="auto", metavar="NAME", help="One from `zoo list`, or auto.")
 @option("--target", multiple=True, metavar="COL", help="An outcome to predict. Repeatable.")
 @option("--drop", multiple=True, metavar="COL", help="A column to ignore. Repeatable.")
@@ -31,16 +51,7 @@ _RECIPE = ("hidden", "latent", "prior", "likelihood", "noise")
     metavar="COL=KIND",
     help="Treat a column as a number, category or date. Repeatable.",
 )
-@option("--hidden", type=sizes, metavar="N,N", help="Layer sizes, or 'none' for a linear model.")
-@option("--latent", type=int, metavar="N", help="The size of a VAE's latent.")
-@option("--prior", metavar="NAME", help="On the weights: normal or laplace.")
-@option("--likelihood", metavar="NAME", help="Such as normal, student-t, poisson or categorical.")
-@option(
-    "--noise",
-    type=number_or_word,
-    metavar="STD",
-    help="A fixed standard deviation, or shared, per-column or input-dependent.",
-)
+@flags(_RECIPE)
 @option("--steps", type=int, metavar="N", help="Training steps. Unset, it stops by itself.")
 @option("--batch-size", type=int, metavar="N", help="Rows per step.")
 @option("--lr", type=float, metavar="X", help="The learning rate.")
@@ -52,17 +63,24 @@ _RECIPE = ("hidden", "latent", "prior", "likelihood", "noise")
 @option("--compile/--no-compile", default=None, help="Whether to compile the training step.")
 @option("-q", "--quiet", is_flag=True, help="Hide the progress bar, and a diagnosis that is ok.")
 @parsing_options
-def fit(data: Path, output: Path, model: str, guide: str, quiet: bool, **options: Any) -> None:
+def fit(
+    data: tuple[Path, ...], output: Path, model: str, guide: str, quiet: bool, **options: Any
+) -> None:
     """Fit a model to DATA, save it and print its diagnosis.
 
     DATA is a table (.csv, .tsv, .xlsx, .parquet), an array (.npy, .npz) or a folder of images.
-    Options left out are settled from the data.
+    A recurrent model takes one table for each sequence. Options left out are settled from the data.
     """
-    refuse_overwriting(output, data)
+    refuse_overwriting(output, *data)
     with replacing(output) as scratch:
-        recipe = _recipe(model, take(options, _RECIPE))
+        recipe = _recipe(model, take(options, names(_RECIPE)))
         types = dict(options.pop("types"))
-        rows = source(data, options, [name for name, kind in types.items() if kind == "category"])
+        if len(data) > 1 and not hasattr(recipe, "lags"):
+            raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
+        labels = [name for name, kind in types.items() if kind == "category"]
+        tables = [source(path, dict(options), labels) for path in data[1:]]
+        tables.insert(0, source(data[0], options, labels))
+        rows = tables if len(tables) > 1 else tables[0]
         settings = take(options, list(options))
         result = zoo.fit(recipe, guide, rows, types=types, progress=not quiet, **settings)
         result.save(scratch)
@@ -77,6 +95,12 @@ def _recipe(name: str, options: dict[str, Any]) -> Any:
     if name.lower() not in RECIPES:
         raise DataError(f"Unknown model {name!r}. Choose from {', '.join(RECIPES)}.")
     recipe = RECIPES[name.lower()]
-    if unknown := sorted(options.keys() - inspect.signature(recipe).parameters.keys()):
-        raise DataError(f"--{unknown[0]} does not apply to --model {name}. Leave it out.")
+    if kernels := options.pop("kernel"):
+        options["kernel"] = kernels if len(kernels) > 1 else kernels[0]
+    known = set(inspect.signature(recipe).parameters)
+    if "network" in known:
+        known.discard("layers")  # there it names the layers of a module
+    for flag, own in zip(_RECIPE, names(_RECIPE), strict=True):
+        if own in options.keys() - known:
+            raise DataError(f"{flag} does not apply to --model {name}. Leave it out.")
     return recipe(**options)

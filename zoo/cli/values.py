@@ -21,6 +21,11 @@ def sizes(text: str) -> tuple[int, ...] | str:
         raise click.BadParameter(f"expected whole numbers such as 50,50, not {text!r}.") from None
 
 
+def size_or_sizes(text: str) -> int | tuple[int, ...] | str:
+    found = sizes(text)
+    return found[0] if isinstance(found, tuple) and len(found) == 1 else found
+
+
 def assignment(text: str) -> tuple[str, str]:
     name, equals, value = text.partition("=")
     if not equals:

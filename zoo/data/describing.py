@@ -7,7 +7,7 @@ import pandas as pd
 
 from zoo.data import kinds
 from zoo.data.column import Column, Kind
-from zoo.data.converting import convert, floats, labels
+from zoo.data.converting import convert, labels
 from zoo.data.messages import notify
 from zoo.errors import DataError
 
@@ -44,10 +44,8 @@ def settle_outcomes(
         known = _known(series)
         if not known.any():
             raise DataError(f"The outcome {name!r} has no values. Choose another, or fill it in.")
-        if pictured and not kind and found == "number" and frame.shape[1] == 1:
-            whole = (floats(series)[known] % 1 == 0).all()
-            if whole and series.nunique() <= max(kinds.FEW, len(series) / 2):
-                found = "category"
+        if pictured and not kind and frame.shape[1] == 1 and kinds.labels_images(series):
+            found = "category"
         columns[name], settled[name] = series, found
         kept |= known
     if not columns:

@@ -118,6 +118,14 @@ def is_numbered(series: pd.Series, column: Column) -> bool:
     return series.nunique() > min(FEW, len(series) - 1)
 
 
+def labels_images(series: pd.Series) -> bool:
+    """Whether the one column beside images holds whole numbers that repeat, as classes do."""
+    series = natural(series)
+    if series.dtype.kind not in "iuf" or (floats(series.dropna()) % 1 != 0).any():
+        return False
+    return series.nunique() <= max(FEW, len(series) / 2)
+
+
 def looks_coded(series: pd.Series, column: Column) -> bool:
     """Whether an outcome is a short, full run of whole numbers from 0 or 1, or is -1 and 1."""
     if not column.whole or column.low not in (-1, 0, 1) or column.high > FEW:

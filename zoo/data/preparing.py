@@ -12,6 +12,7 @@ from zoo.data.column import Kind
 from zoo.data.describing import describe_outcomes, describe_table, settle_outcomes
 from zoo.data.folders import LabelledImages
 from zoo.data.images import Images
+from zoo.data.kinds import labels_images
 from zoo.data.messages import LINE, notify
 from zoo.data.reading import several
 from zoo.data.schema import Codec, Schema, check_lengths
@@ -86,6 +87,8 @@ def prepare(
     else:
         offered = [name for name in names if name not in {*targets, *dropped}]
         modelled, plain = outcomes is None, is_numeric(data)
+        if isinstance(outcomes, Images) and len(offered) == 1 and labels_images(x[offered[0]]):
+            kinds.setdefault(offered[0], "category")
         x, columns = describe_table(x, offered, kinds, standardize, modelled, plain)
         wider = (offered, [name for name in names if name not in targets], names)
         layouts = dict.fromkeys(tuple(layout) for layout in wider if len(layout) > len(columns))

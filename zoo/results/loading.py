@@ -22,6 +22,8 @@ def load(
     path: str | os.PathLike[str],
     network: nn.Module | None = None,
     *,
+    encoder: nn.Module | None = None,
+    decoder: nn.Module | None = None,
     guide: GuideLike | None = None,
 ) -> LatentFit | OutcomeFit:
     """Open a fit on the CPU. The file holds no code, so pass any module or guide of your own."""
@@ -29,4 +31,6 @@ def load(
         content = Path(path).read_bytes()
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from error
-    return fit_of(storage.loads(content, str(path), network, guide))
+    given = {"network": network, "encoder": encoder, "decoder": decoder}
+    modules = {option: module for option, module in given.items() if module is not None}
+    return fit_of(storage.loads(content, str(path), modules, guide))

@@ -1,6 +1,7 @@
 """A fit as the bytes of one safetensors file. docs/format.md describes it."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -24,13 +25,13 @@ FORMAT, VERSION = "pyro-zoo", 1
 
 def dumps(record: Record, include_data: bool) -> bytes:
     blueprint = record.blueprint
-    options = blueprint.recipe.options()
+    options, modules = blueprint.recipe.options(), blueprint.recipe.modules()
     description = {
         "format": FORMAT,
         "version": VERSION,
         "model": next(k for k, kind in RECIPES.items() if isinstance(blueprint.recipe, kind)),
-        "options": {k: v for k, v in options.items() if not isinstance(v, nn.Module)},
-        "needs_network": options.get("network") is not None,
+        "options": {k: v for k, v in options.items() if k not in modules},
+        "modules": list(modules),
         "guide": blueprint.choice.name,
         "guide_options": _plain_options(blueprint.choice),
         "learn_prior": blueprint.learn_prior,
@@ -69,7 +70,10 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
     return options if choice.family in (entry.family for entry in CATALOGUE.values()) else None
 
 
-def loads(content: bytes, name: str, network: nn.Module | None, guide: GuideLike | None) -> Record:
+def loads(content: bytes, name: str, modules: Any, guide: GuideLike | None) -> Record:
+    """`modules` holds the user's own modules by the name of their option."""
+    if not isinstance(modules, Mapping):
+        modules = {} if modules is None else {"network": modules}
     try:
         tensors = safetensors.torch.load(content)
         description = json.loads(tensors["description"].numpy().tobytes())
@@ -83,13 +87,11 @@ def loads(content: bytes, name: str, network: nn.Module | None, guide: GuideLike
             f"{name} is in format {version}, and this pyro-zoo reads up to {VERSION}. Upgrade it."
         )
     try:
-        return _rebuild(description, tensors, network, guide)
+        return _rebuild(description, tensors, modules, guide)
     except DataError:
         raise
     except (KeyError, TypeError, ValueError, RuntimeError, AssertionError) as error:
-        cause = (
-            "is damaged" if network is None and guide is None else "does not match what was passed"
-        )
+        cause = "does not match what was passed" if modules or guide else "is damaged"
         raise DataError(f"{name} {cause}: {' '.join(str(error).split())[:300]}") from error
 
 
@@ -97,23 +99,24 @@ def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
 
 
-def _tuples(stored: dict[str, Any]) -> dict[str, Any]:
-    return {k: tuple(v) if isinstance(v, list) else v for k, v in stored.items()}
+def _tuples(stored: Any) -> Any:
+    """JSON's lists as the tuples that they were, at any depth."""
+    if isinstance(stored, dict):
+        return {k: _tuples(v) for k, v in stored.items()}
+    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
 
 
 def _rebuild(
     stored: dict[str, Any],
     tensors: dict[str, Tensor],
-    network: nn.Module | None,
+    modules: Mapping[str, nn.Module],
     guide: GuideLike | None,
 ) -> Record:
     options = _tuples(stored["options"])
-    if stored["needs_network"]:
-        if network is None:
-            raise DataError(
-                "This is a fit of your own module. Pass it: zoo.load(path, network=...)."
-            )
-        options["network"] = network
+    if set(stored["modules"]) - modules.keys():
+        wanted = ", ".join(f"{option}=..." for option in stored["modules"])
+        raise DataError(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
+    options |= {option: modules[option] for option in stored["modules"]}
     if stored["guide_options"] is not None:
         choice = Choice(CATALOGUE[stored["guide"]].family, stored["guide_options"])
     elif guide is None:
