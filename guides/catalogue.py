@@ -2,7 +2,8 @@
 
 import difflib
 import inspect
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -12,6 +13,7 @@ from pyro.infer import autoguide
 from pyro.nn import PyroModule
 
 from guides.base import SiteGuide
+from guides.block import BlockNormal
 from guides.dropout import BernoulliDropout
 from guides.flow import NarrowIAF
 from guides.laplace import GaussNewtonLaplace
@@ -25,10 +27,15 @@ GuideLike = str | type | partial[Any]
 class Entry:
     family: type
     summary: str
-    parameters: Callable[[int], int]
-    """How many numbers it holds for a given number of weights."""
+    per_weight: Callable[[int, int], int]
+    """How many numbers it holds for a weight, given how many there are: in all, and per output."""
     has_density: bool = True
     """Whether training maximises a bound on the evidence."""
+
+    def parameters(self, shapes: Sequence[tuple[int, ...]]) -> int:
+        """How many numbers it holds for sites of these shapes."""
+        total = sum(map(math.prod, shapes))
+        return sum(math.prod(s) * self.per_weight(total, math.prod(s[1:])) for s in shapes)
 
 
 def _rank(weights: int) -> int:
@@ -36,22 +43,25 @@ def _rank(weights: int) -> int:
 
 
 CATALOGUE = {
-    "mean-field": Entry(MeanFieldNormal, "independent Normals, noise per row", lambda n: 2 * n),
-    "dropout": Entry(BernoulliDropout, "Bernoulli masks on input units", lambda n: n, False),
-    "map": Entry(autoguide.AutoDelta, "a single point: no weight uncertainty", lambda n: n, False),
-    "auto-normal": Entry(autoguide.AutoNormal, "independent Normals, by site", lambda n: 2 * n),
-    "auto-diagonal": Entry(autoguide.AutoDiagonalNormal, "one diagonal Normal", lambda n: 2 * n),
+    "mean-field": Entry(MeanFieldNormal, "independent Normals, noise per row", lambda *_: 2),
+    "dropout": Entry(BernoulliDropout, "Bernoulli masks on input units", lambda *_: 1, False),
+    "map": Entry(autoguide.AutoDelta, "a single point: no weight uncertainty", lambda *_: 1, False),
+    "auto-normal": Entry(autoguide.AutoNormal, "independent Normals, by site", lambda *_: 2),
+    "auto-diagonal": Entry(autoguide.AutoDiagonalNormal, "one diagonal Normal", lambda *_: 2),
     "low-rank": Entry(
         autoguide.AutoLowRankMultivariateNormal,
         "a Normal with low-rank plus diagonal covariance",
-        lambda n: n * (2 + _rank(n)),
+        lambda n, _: 2 + _rank(n),
     ),
     "full-rank": Entry(
-        autoguide.AutoMultivariateNormal, "a Normal with full covariance", lambda n: n * (n + 2)
+        autoguide.AutoMultivariateNormal, "a Normal with full covariance", lambda n, _: n + 2
     ),
-    "iaf": Entry(NarrowIAF, "an inverse autoregressive flow", lambda n: 100 * n),
+    "iaf": Entry(NarrowIAF, "an inverse autoregressive flow", lambda *_: 100),
     "laplace-approximation": Entry(
-        GaussNewtonLaplace, "a Normal from the curvature at the mode", lambda n: n * (n + 1), False
+        GaussNewtonLaplace, "a Normal from the curvature at the mode", lambda n, _: n + 1, False
+    ),
+    "block-diagonal": Entry(
+        BlockNormal, "a full covariance within each output, noise per row", lambda _, m: m + 2
     ),
 }
 

@@ -35,6 +35,14 @@ class RowNoise(Protocol):
         """`of_bias` is the bias site's own row noise, if it has any."""
 
 
+class GaussianNoise:
+    """Row noise under which a row's outputs are independent Normals."""
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and variance of x Wᵀ, for x of shape (rows, in)."""
+        raise NotImplementedError
+
+
 @effectful(type="linear")
 def _apply(product: Product, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     return product.apply(x, weight, bias)
@@ -53,6 +61,12 @@ def _dense(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x Wᵀ + b, for x of shape (rows, ..., in) and W of shape (out, in)."""
     return _apply(Product(_dense, -1), x, weight, bias)
+
+
+@effectful(type="moments")
+def linear_moments(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
+    """x Wᵀ and zero, or under `per_row` its mean and variance if the guide makes it Normal."""
+    return linear(x, weight), x.new_zeros(())
 
 
 def conv(x: Tensor, weight: Tensor, bias: Tensor | None = None, *args: Any, **kw: Any) -> Tensor:
@@ -74,16 +88,24 @@ class _PerRow(Messenger):
 
     def _pyro_linear(self, msg: dict[str, Any]) -> None:
         product, x, weight, bias = msg["args"]
-        if id(weight) not in self._noise or x.dim() < 2:
-            return
+        if id(weight) in self._noise and x.dim() >= 2:
+            self._use(weight)
+            msg["value"] = self._noise[id(weight)](product, x, bias, self._noise.get(id(bias)))
+            msg["done"] = True
+
+    def _pyro_moments(self, msg: dict[str, Any]) -> None:
+        x, weight = msg["args"]
+        if isinstance(noise := self._noise.get(id(weight)), GaussianNoise) and x.dim() == 2:
+            self._use(weight)
+            msg["value"], msg["done"] = noise.moments(x), True
+
+    def _use(self, weight: Tensor) -> None:
         if id(weight) in self._used:
             raise ValueError(
                 "A weight was applied twice under per_row, which would give its two uses "
                 "different draws. Apply tied or recurrent weights with torch's own functions."
             )
         self._used.add(id(weight))
-        msg["value"] = self._noise[id(weight)](product, x, bias, self._noise.get(id(bias)))
-        msg["done"] = True
 
 
 def per_row(model: Callable[..., Any]) -> Callable[..., Any]:

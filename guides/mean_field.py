@@ -10,19 +10,22 @@ from torch import Tensor
 from torch.distributions import biject_to, constraints
 
 from guides.base import SiteGuide
-from guides.effects import Product
+from guides.effects import GaussianNoise, Product
 from guides.sites import Program, Site, init_like_network, is_real
 
 
-def _signs(product: Product, like: Tensor) -> Tensor:
+def signs(product: Product, like: Tensor) -> Tensor:
     coins = torch.rand(product.noise_shape(like), dtype=like.dtype, device=like.device)
     return 1 - 2 * (coins < 0.5).to(like.dtype)
 
 
 @dataclass(frozen=True)
-class _NormalNoise:
+class _NormalNoise(GaussianNoise):
     loc: Tensor
     scale: Tensor
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        return x @ self.loc.mT, x.square() @ self.scale.square().mT
 
     def __call__(self, product: Product, x: Tensor, bias: Tensor | None, of_bias: Any) -> Tensor:
         bias_scale = None
@@ -37,8 +40,8 @@ class _NormalNoise:
         # Flipout (Wen et al. 2018): the positions of a row must share one weight draw.
         shift = self.scale * torch.randn_like(self.scale)
         bias_shift = None if bias_scale is None else bias_scale * torch.randn_like(bias_scale)
-        flipped = product.apply(x * _signs(product, x), shift, bias_shift)
-        return mean + flipped * _signs(product, mean)
+        flipped = product.apply(x * signs(product, x), shift, bias_shift)
+        return mean + flipped * signs(product, mean)
 
 
 class MeanFieldNormal(SiteGuide, AutoNormal):

@@ -73,7 +73,8 @@ class Options:
         model, weights = first.model, first.model.priors.size
         if usual := model.habits().members:
             return usual
-        cheap = blueprint.choice.entry.parameters(weights) <= min(2 * weights, 200_000)
+        shapes = [site.shape for site in model.priors.sites]
+        cheap = blueprint.choice.entry.parameters(shapes) <= min(2 * weights, 200_000)
         return (
             4 if cheap and _is_deep(model) and model.network.vectorised and not model.latent else 1
         )
@@ -151,4 +152,4 @@ def _is_deep(model: Program) -> bool:
 
 def wants_few_weights(choice: Choice) -> bool:
     """Whether the guide costs so much per weight that a default network should be small."""
-    return choice.entry.parameters(10_000) > 50 * 10_000
+    return choice.entry.per_weight(10_000, 1) > 50

@@ -1,6 +1,7 @@
 """A model and its guide, and the plain description that both are rebuilt from."""
 
 import itertools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -104,7 +105,7 @@ class Blueprint:
         pairs = []
         for member in members:
             model = self.recipe.program(self.layout, self.learn_prior).to(device)
-            self._check_memory(model.priors.size, members.stop)
+            self._check_memory([site.shape for site in model.priors.sites], members.stop)
             if member:
                 model.network.restart()
             guide = self.choice.build(model, model.priors.size, model.network.init_scale)
@@ -114,11 +115,11 @@ class Blueprint:
             pairs.append(pair.eval())
         return pairs
 
-    def _check_memory(self, weights: int, members: int) -> None:
-        cost = members * _BYTES_PER_PARAMETER
-        needed = self.choice.entry.parameters(weights) * cost
+    def _check_memory(self, shapes: list[tuple[int, ...]], members: int) -> None:
+        cost, weights = members * _BYTES_PER_PARAMETER, sum(map(math.prod, shapes))
+        needed = self.choice.entry.parameters(shapes) * cost
         if needed > MEMORY_LIMIT:
-            fit = [n for n, e in CATALOGUE.items() if e.parameters(weights) * cost <= MEMORY_LIMIT]
+            fit = [n for n, e in CATALOGUE.items() if e.parameters(shapes) * cost <= MEMORY_LIMIT]
             cure = f"These guides fit: {', '.join(fit)}. Or use" if fit else "Use"
             raise DataError(
                 f"The {self.choice.name} guide over {weights:,} weights needs "

@@ -1,0 +1,1 @@
+"""Gaussian processes: kernels, one sparse layer, and the models that are built from it."""

@@ -1,0 +1,167 @@
+"""The whitened sparse Gaussian process that every GP model is built from."""
+
+import math
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from guides.effects import linear_moments
+from zoo.models.gp.kernels import KERNELS, Kernel
+from zoo.models.priors import Weight, Weights
+
+JITTER = 1e-6
+"""The inducing values carry noise of this share of their variance. The bound stays a bound."""
+
+
+def _small(shape: tuple[int, ...]) -> Tensor:
+    return 0.01 * torch.randn(shape)
+
+
+class SparseLayer(nn.Module):
+    """f(x) = V φ(x) + r(x), with φ(x) = L⁻¹k(Z, x), LLᵀ = k(Z, Z) and V ~ N(0, I).
+
+    The residual r is the GP that the inducing points Z leave unexplained, of variance
+    k(x, x) − |φ(x)|² (Titsias 2009; Hensman et al. 2015). Outputs share Z and the kernel, which is
+    a sum of named parts. V (outputs, inducing) is the layer's one site. Its prior mean is zero.
+    """
+
+    anchors: Tensor
+    reach: Tensor
+
+    def __init__(
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        inducing: int,
+        kernel: Sequence[str] = ("rbf",),
+        variance: float = 1.0,
+    ) -> None:
+        super().__init__()
+        shape = (outputs, inducing)
+        self.site = Weight(f"{name}.inducing", shape, partial(_small, shape), input_axis=1)
+        self.kernels: list[Kernel] = [KERNELS[part](inputs) for part in kernel]
+        self.parts = nn.ModuleList(self.kernels)
+        for part in self.kernels:
+            part.log_variance.data.fill_(math.log(variance / len(kernel)))
+        self.register_buffer("anchors", torch.randn(inducing, inputs))
+        self.register_buffer("reach", torch.ones(inputs))
+        self.moves = nn.Parameter(torch.zeros(inducing, inputs))
+        self._seed = int(torch.randint(2**62, ()))
+
+    @property
+    def locations(self) -> Tensor:
+        """Z. It is learned in steps of `reach`, so that the inputs' units do not matter."""
+        return self.anchors + self.reach * self.moves
+
+    def embed(self, x: Tensor) -> list[Tensor]:
+        return [part.embed(x) for part in self.kernels]
+
+    def covariance(self, a: list[Tensor], b: list[Tensor], dtype: torch.dtype) -> Tensor:
+        terms = zip(self.kernels, a, b, strict=True)
+        first, *rest = (k.log_variance.to(dtype).exp() * k.between(*e, dtype) for k, *e in terms)
+        return sum(rest, first)
+
+    def variance(self, a: list[Tensor]) -> Tensor:
+        terms = zip(self.kernels, a, strict=True)
+        first, *rest = (k.log_variance.exp() * k.diagonal(own) for k, own in terms)
+        return sum(rest, first)
+
+    @torch.no_grad()
+    def start_from(self, x: Tensor) -> None:
+        """Put the inducing points on rows of x (rows, inputs) that the kernel finds unlike.
+
+        Each is drawn in proportion to the variance that the earlier ones leave: the randomly
+        pivoted Cholesky factorisation of Chen et al. (2022).
+        """
+        generator = torch.Generator().manual_seed(self._seed)
+        x = x[torch.randperm(len(x), generator=generator)[:4096]].unique(dim=0)
+        embedded, count = self.embed(x), len(self.anchors)
+        left = self.variance(embedded)[:, 0]
+        floor, factor = JITTER * left.mean() + 1e-30, left.new_zeros(0, len(x))
+        chosen: list[int] = []
+        for _ in range(min(count, len(x))):
+            odds = (left.clamp(min=0) + floor).cpu()
+            odds[chosen] = 0
+            chosen.append(row := int(torch.multinomial(odds, 1, generator=generator)))
+            column = self.covariance(embedded, [e[row, None] for e in embedded], left.dtype)[:, 0]
+            column = (column - factor[:, row] @ factor) / (left[row].clamp(min=0) + floor).sqrt()
+            factor, left = torch.cat([factor, column[None]]), left - column.square()
+        # Where there are too few distinct rows, the rest are scattered around them.
+        self.anchors[:] = x[chosen][torch.arange(count) % len(chosen)]
+        spare = self.anchors[len(chosen) :]
+        spare += 0.3 * self.reach * torch.randn(spare.shape, generator=generator).to(spare)
+
+    def draw_paths(self, count: int) -> Weights:
+        """Tensors (count, ...) which, joined to draws of the site, make each one whole function."""
+        outputs, inducing = self.site.shape
+        drawn = {"jitter": torch.randn(count, outputs, inducing)}
+        for i, (part, a) in enumerate(zip(self.kernels, self.embed(self.anchors[:1]), strict=True)):
+            frequencies = drawn[f"frequencies{i}"] = part.frequencies(count, a.shape[1])
+            size = part.features(a.cpu(), frequencies[0]).shape[1]
+            drawn[f"amplitudes{i}"] = torch.randn(count, outputs, size)
+        return {f"{self.site.name}.{key}": v.to(self.anchors) for key, v in drawn.items()}
+
+    def forward(self, weights: Weights) -> "Conditional":
+        return Conditional(self, weights)
+
+
+class Conditional:
+    """A layer given its site. The Cholesky factor is computed here once, and kept nowhere else.
+
+    Inputs are (..., inputs). Weights (draws, outputs, inducing) take (draws, rows, inputs).
+    """
+
+    def __init__(self, layer: SparseLayer, weights: Weights) -> None:
+        self._layer, self._weights, self.values = layer, weights, weights[layer.site.name]
+        self._inducing = layer.embed(layer.locations)
+        prior = layer.covariance(self._inducing, self._inducing, torch.float64)
+        identity = torch.eye(len(prior), dtype=prior.dtype, device=prior.device)
+        self._jitter = JITTER * layer.variance(self._inducing).mean() + 1e-30
+        factor = torch.linalg.cholesky_ex(prior + self._jitter * identity).L
+        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
+        self._whiten = inverse.mT.to(layer.anchors.dtype)
+        self._at_inducing: Tensor | None = None
+
+    def features(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """φ(x) (..., inducing) and the residual variance (..., 1)."""
+        layer, dtype = self._layer, self._whiten.dtype
+        embedded = layer.embed(x)
+        features = layer.covariance(embedded, self._inducing, dtype) @ self._whiten
+        residual = layer.variance(embedded).to(dtype) - features.square().sum(-1, keepdim=True)
+        return features, residual.clamp(min=1e-12)
+
+    def moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean (..., outputs) and variance (..., 1) given the values, by a plain product."""
+        features, residual = self.features(x)
+        return features @ self.values.mT, residual
+
+    def row_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        """The same through the linear effect, so once per run. A Normal guide is integrated out."""
+        features, residual = self.features(x)
+        mean, variance = linear_moments(features, self.values)
+        return mean, variance + residual
+
+    def path(self, x: Tensor) -> Tensor:
+        """One whole function, from weights that include `draw_paths` (Wilson et al. 2020).
+
+        With g a draw from the prior in random features, f(x) = g(x) + (V − L⁻¹g(Z)) φ(x).
+        """
+        if self._at_inducing is None:
+            noise = self._jitter.sqrt().to(self._whiten.dtype) * self._drawn("jitter")
+            self._at_inducing = (self._prior(self._inducing).mT + noise) @ self._whiten
+        update = self.features(x)[0] @ (self.values - self._at_inducing).mT
+        return self._prior(self._layer.embed(x)) + update
+
+    def _drawn(self, key: str) -> Tensor:
+        return self._weights[f"{self._layer.site.name}.{key}"]
+
+    def _prior(self, embedded: list[Tensor]) -> Tensor:
+        first, *rest = (
+            part.features(own, self._drawn(f"frequencies{i}"))
+            @ ((part.log_variance / 2).exp() * self._drawn(f"amplitudes{i}")).mT
+            for i, (part, own) in enumerate(zip(self._layer.kernels, embedded, strict=True))
+        )
+        return sum(rest, first)
