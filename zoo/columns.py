@@ -15,6 +15,7 @@ from zoo.errors import DataError
 from zoo.inference.pilot import choose_likelihood
 from zoo.models.adopted import outputs_of
 from zoo.models.families import CLASSES, COUNTS
+from zoo.models.families.warping import looks_normal
 from zoo.models.networks import continuous_columns
 from zoo.models.program import Layout
 from zoo.models.recipe import Recipe, check_support
@@ -39,7 +40,7 @@ def describe(
     x, values = encode(schema, inputs, outcomes)
     codec = schema.outcomes
     if isinstance(codec, Images):
-        if schema.inputs is not None:
+        if schema.inputs is not None and not recipe.is_latent:
             raise DataError("y holds images. Give one value or one row of values for each input.")
         families, counts = (_pixel_family(recipe, codec),) * values.shape[1], [0] * values.shape[1]
     else:
@@ -113,6 +114,7 @@ def _column_families(
     network = recipe.options().get("network")
     by_pilot = (recipe.likelihood, recipe.noise) == ("auto", "auto") and x.dim() == 2
     by_pilot = by_pilot and not recipe.is_latent and network is None
+    by_shape = recipe.likelihood == "auto" and recipe.shapes_columns and not x.shape[1]
     for at, column in enumerate(table.columns):
         family = recipe.family(len(column.classes))
         if column.classes and recipe.likelihood == "bernoulli" and family != "bernoulli":
@@ -128,6 +130,8 @@ def _column_families(
             family = "bernoulli"
         if column.kind == "number" and by_pilot:
             family = choose_likelihood(x.numpy(), values[:, at])
+        elif by_shape and not column.classes and not looks_normal(values[:, at]):
+            family = "warped"
         if not column.classes:
             check_support(family, torch.as_tensor(values[:, at]), repr(column.name))
         if family in COUNTS:

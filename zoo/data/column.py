@@ -26,6 +26,7 @@ class Column:
     scale: float = 1.0
     classes: tuple[Label, ...] = ()
     whole: bool = False
+    decimals: int = 0  # How many the values were recorded to, if they are not whole and it is few.
     low: float = 0.0
     high: float = 0.0
     mean: float = 0.0  # Stands in for a gap among the features.
@@ -74,6 +75,9 @@ class Column:
             own["dtype"] = series.dt.unit
         else:
             own["whole"] = bool((known == np.rint(known)).all())
+            if not own["whole"] and len(known) >= 20:
+                exact = (d for d in range(1, 7) if (known[:5000] == known[:5000].round(d)).all())
+                own["decimals"] = next(exact, 0)
         own |= {"gaps": bool(missing.any()), "lenient": lenient}
         return cls(name, kind, low=low, high=high, mean=mean, **own)
 
@@ -107,7 +111,9 @@ class Column:
             return self._labels(values)
         if sample:
             values = np.maximum(values, 0) if self.low >= 0 else values
+            values = np.minimum(values, 0) if self.high <= 0 else values
             values = np.rint(values) + 0.0 if self.whole else values  # Adding 0.0 clears -0.0.
+            values = values.round(self.decimals) + 0.0 if self.decimals else values
         if self.low == self.high and not self.lenient:
             values = np.where(np.isnan(values), np.nan, self.low)
         dtype = pd.api.types.pandas_dtype(self.dtype)

@@ -68,7 +68,7 @@ class Images:
         return self.shape
 
     def count(self, data: Any) -> int:
-        return len(self._stack(data))
+        return len(self.stack(data))
 
     def features(self, data: Any) -> np.ndarray:
         """Finite float32 (N, C, H, W)."""
@@ -76,7 +76,7 @@ class Images:
 
     def encode(self, data: Any) -> np.ndarray:
         """float32 (N, C * H * W) in [0, 1], with NaN for gaps."""
-        images, span = self._stack(data), self.high - self.low
+        images, span = self.stack(data), self.high - self.low
         if len(images):
             low, high = _range(images)
             found = f"These pixels span {low:g} to {high:g}, and the fit's {self.low:g} to "
@@ -104,7 +104,8 @@ class Images:
             images, dtype = (np.rint(images), dtype) if exact else (images, np.dtype(np.float32))
         return np.ascontiguousarray(images, dtype=dtype)
 
-    def _stack(self, data: Any) -> np.ndarray:
+    def stack(self, data: Any) -> np.ndarray:
+        """(N, C, H, W) in the user's units: a view, if the data is an array."""
         data = native(data)
         images = data.images if isinstance(data, LabelledImages) else data
         if not is_numeric(images):

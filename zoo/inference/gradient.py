@@ -32,7 +32,7 @@ class Gradient:
     def _terms(self, x: Tensor, y: Tensor) -> Terms:
         pair = self._pair.train()
         try:
-            return terms(pair.model, pair.guide, x, pair.model.augment(y))
+            return terms(pair.model, pair.guide, x, pair.model.augment(y), self._dials[1])
         finally:
             pair.eval()
 

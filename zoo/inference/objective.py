@@ -1,5 +1,6 @@
 """The evidence lower bound of one batch, in its three parts."""
 
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -26,13 +27,17 @@ class Terms(NamedTuple):
         return global_weight * self.global_kl + local_weight * self.local_kl - self.likelihood
 
 
-def terms(model: Any, guide: Any, x: Tensor, y: Tensor) -> Terms:
+def terms(model: Any, guide: Any, x: Tensor, y: Tensor, beta: Tensor | float = 1.0) -> Terms:
     """One-sample estimates, with noise per row and closed-form KLs wherever they exist.
 
-    The plate's own scale is not used: the row count would be baked into a traced step.
+    The plate's own scale is not used: the row count would be baked into a traced step. An
+    importance-weighted bound is no sum of two parts, so `likelihood` is then whatever makes
+    `likelihood − beta·local_kl` equal it.
     """
+    weighted = model.importance_samples > 1
+    program = partial(model.importance_bound, beta=beta) if weighted else model
     q = poutine.trace(guide).get_trace(x, y)
-    p = poutine.trace(poutine.replay(guides.per_row(model), trace=q)).get_trace(x, y)
+    p = poutine.trace(poutine.replay(guides.per_row(program), trace=q)).get_trace(x, y)
     q_sites, p_sites = _samples(q), _samples(p)
     likelihood, kl = y.new_zeros(()), [y.new_zeros(()), y.new_zeros(())]
     for name, site in (q_sites | p_sites).items():
@@ -42,7 +47,15 @@ def terms(model: Any, guide: Any, x: Tensor, y: Tensor) -> Terms:
         if name not in q_sites:
             raise ValueError(f"The guide does not sample the model's site {name!r}.")
         per_row = any(frame.name == ROWS for frame in site["cond_indep_stack"])
-        kl[per_row] = kl[per_row] + _kl(q_sites[name], p_sites.get(name))
+        if not (per_row and weighted):
+            own = _kl(q_sites[name], p_sites.get(name))
+            if free := site["infer"].get("free_nats"):
+                # Free bits (Kingma et al. 2016): below them, the KL is reported but pulls nothing.
+                own = torch.where(own > free * len(x), own, own.detach())
+            kl[per_row] = kl[per_row] + own
+    if weighted:
+        bound, kl[True] = (part.sum() for part in p.nodes["_RETURN"]["value"])
+        likelihood = bound + beta * kl[True]
     return Terms(likelihood / len(x), kl[True] / len(x), kl[False])
 
 

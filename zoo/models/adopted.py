@@ -69,19 +69,19 @@ class _Watch(TorchFunctionMode):
         }
 
 
-def outputs_of(module: nn.Module, x: Tensor) -> Tensor:
+def outputs_of(module: nn.Module, x: Tensor, role: str = "network") -> Tensor:
     """A copy's outputs (rows, width) for `x`, or a `DataError` that says why there are none."""
     try:
         with torch.enable_grad():
             out = copy.deepcopy(module).cpu().float().eval().requires_grad_()(x)
     except (RuntimeError, ValueError, IndexError, TypeError) as error:
         raise DataError(
-            f"The network cannot take rows of shape {tuple(x.shape[1:])} and type {x.dtype}: "
+            f"The {role} cannot take rows of shape {tuple(x.shape[1:])} and type {x.dtype}: "
             f"{str(error).splitlines()[0]}. Change its first layer or the data. A frame arrives "
             "encoded, with a feature for each class; an array arrives as it is."
         ) from error
     if not isinstance(out, Tensor) or out.shape[:1] != x.shape[:1]:
-        raise DataError("The network must return one tensor, with a row for each row of input.")
+        raise DataError(f"The {role} must return one tensor, with a row for each row of input.")
     return out.reshape(len(x), -1)
 
 

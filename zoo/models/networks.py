@@ -25,6 +25,8 @@ class Network(nn.Module):
     sites: list[Weight]
     vectorised = True
     """Whether it is best run over many weight draws at once, with `vmap`."""
+    takes_samples = False
+    """Whether x may be (rows, samples, features), with any noise per row shared by its samples."""
     learning_rate = 0.01
     init_scale = 0.01
     """The standard deviation that a Normal guide starts with."""
@@ -47,6 +49,8 @@ def _random(shape: tuple[int, ...], deviation: float) -> Tensor:
 
 class Dense(Network):
     """A multilayer perceptron, with sites `layer{i}.weight` (out, in) and `layer{i}.bias`."""
+
+    takes_samples = True
 
     def __init__(self, sizes: Sequence[int], activation: str, row_axes: int = 1) -> None:
         super().__init__()

@@ -68,6 +68,8 @@ class Program(PyroModule):
     """The size of each row's latent."""
     beta = 1.0
     """The weight on each row's KL."""
+    importance_samples = 1
+    """Above one, training calls the model's `importance_bound` in place of `forward`."""
 
     def __init__(
         self, layout: Layout, priors: Priors, network: Network, likelihood: Likelihood

@@ -62,6 +62,11 @@ class Recipe:
         """Whether the scale of the weights' prior is left to be learned or tuned."""
         return False
 
+    @property
+    def shapes_columns(self) -> bool:
+        """Whether a table's numbers get a warped likelihood where they do not look Normal."""
+        return False
+
     def modules(self) -> dict[str, nn.Module]:
         """The options that are the user's own modules, which a saved fit cannot hold."""
         return {k: v for k, v in self.options().items() if isinstance(v, nn.Module)}
@@ -86,6 +91,8 @@ class Recipe:
         noise = self.noise
         if not isinstance(noise, str) and set(layout.families) <= {*CLASSES, *COUNTS}:
             raise DataError(f"noise does not apply to {layout.families[0]} outcomes. Leave it out.")
+        if not isinstance(noise, str) and "warped" in layout.families:
+            raise DataError("A warped likelihood learns its noise. Leave `noise` out.")
         fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
         return Likelihood(layout.families, layout.classes, fixed)
 

@@ -1,139 +1,163 @@
-"""The variational autoencoder (Kingma and Welling 2014), with a prior on its decoder."""
+"""The recipe of a variational autoencoder."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
-import pyro
-import pyro.distributions as dist
 import torch
-from pyro import poutine
-from pyro.nn import pyro_method
-from torch import Tensor, nn
+from torch import nn
 
-from guides.sites import Amortised
-from zoo.models.likelihood import Likelihood
-from zoo.models.networks import Dense, perceptron
-from zoo.models.priors import Priors
-from zoo.models.program import Layout, Program
-from zoo.models.recipe import NetworkRecipe, is_positive, require
-
-
-class VAEModel(Program, Amortised):
-    """w ~ p(w);  zₙ ~ N(0, I);  yₙ ~ p(y | decoder(w, zₙ, xₙ)), with an encoder q(zₙ | yₙ, xₙ).
-
-    A model built without an outcome is called as `model(data)`.
-    """
-
-    def __init__(
-        self,
-        layout: Layout,
-        priors: Priors,
-        decoder: Dense,
-        likelihood: Likelihood,
-        encoder: nn.Module,
-        latent: int,
-        beta: float,
-    ) -> None:
-        super().__init__(layout, priors, decoder, likelihood)
-        self.encoder, self.latent, self.beta = encoder, latent, beta
-        decoder.learning_rate = 2e-3 if layout.image else 5e-3
-
-    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        x, y = self._arguments(x, y)
-        weights = self.global_model()
-        with self.plate(x):
-            with poutine.scale(scale=self.beta):
-                z = pyro.sample("z", self.latent_prior())
-            rows = self.likelihood(self.network(weights, _join(z, x)))
-            return pyro.sample("y", rows, obs=y)
-
-    @pyro_method
-    def local_guide(self, x: Tensor, y: Tensor | None = None) -> Tensor:
-        x, y = self._arguments(x, y)
-        with self.plate(x), poutine.scale(scale=self.beta):
-            return pyro.sample("z", self.latent_prior() if y is None else self.encode(x, y))
-
-    def _arguments(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
-        if self.layout.inputs is None and y is None and x.numel():
-            x, y = x.new_zeros(len(x), 0), x
-        return self.given(x), self.observed(y)
-
-    def latent_prior(self) -> dist.Distribution:
-        zero = self.priors.scale.new_zeros(self.latent)
-        return dist.Normal(zero, zero + 1).to_event(1)
-
-    def encode(self, x: Tensor, y: Tensor) -> dist.Distribution:
-        features = _join(self.likelihood.features(y, self.layout.gaps), x)
-        loc, log_scale = self.encoder(features).chunk(2, -1)
-        return dist.Normal(loc, log_scale.clamp(-12, 3).exp()).to_event(1)
-
-    def augment(self, y: Tensor) -> Tensor:
-        """Draw binary pixels afresh from their grey levels."""
-        if self.layout.image and self.layout.families[0] == "bernoulli":
-            return torch.where(y.isnan(), y, (torch.rand_like(y) < y).to(y.dtype))
-        return y
-
-    def network_inputs(self, x: Tensor, y: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
-        prior = self.latent_prior()
-        q = prior.expand([len(x)]) if y is None else self.encode(x, y)
-        z = q.mean + q.stddev * noise.transpose(0, 1)
-        log_ratio = prior.log_prob(z) - q.log_prob(z)
-        given = x.repeat_interleave(len(z), 0)
-        return _join(z.transpose(0, 1).flatten(0, 1), given), log_ratio.T
-
-
-def _join(values: Tensor, x: Tensor) -> Tensor:
-    return (
-        torch.cat([values, x.flatten(1).expand(*values.shape[:-1], -1)], -1)
-        if x.shape[1]
-        else values
-    )
+from zoo.errors import DataError
+from zoo.models import coders
+from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models.families import CLASSES
+from zoo.models.latent_space import LatentSpace
+from zoo.models.networks import Dense, Network
+from zoo.models.program import Layout
+from zoo.models.recipe import NetworkRecipe, is_positive, require, require_one_of
+from zoo.models.vae_program import VAEModel
 
 
 @dataclass(frozen=True, kw_only=True)
 class VAE(NetworkRecipe):
-    """A variational autoencoder for tables and images.
+    """A variational autoencoder for tables and images, with a prior on its decoder.
 
-    latent: the size of each row's latent.
-    hidden: the encoder's layer sizes, which the decoder mirrors; `()` is probabilistic PCA.
+    latent: the size of each row's latent, or the sizes of a stack from the data upwards.
+    latent_prior: "normal", or "mixture" for a learned mixture of Normals.
+    flow: how many inverse autoregressive steps follow the encoder's Normal.
+    hidden: the encoder's dense layers, which the decoder mirrors; `()` is probabilistic PCA.
+    convolutional: whether images pass through convolutions as well.
+    encoder, decoder: your own modules, which are copied and never changed. The encoder gives a
+        mean and a log variance.
     prior: "normal" or "laplace", on the decoder's weights.
     noise: a fixed standard deviation in the data's units, or "shared", "per-column" or
         "input-dependent".
     beta: the weight of each row's KL.
+    importance_samples: 1 trains on the ELBO, and more on the importance-weighted bound.
+    free_bits: the KL, in bits per latent, that each layer may use unpunished.
     """
 
-    latent: int = 8
+    latent: int | tuple[int, ...] | str = "auto"
+    latent_prior: str = "auto"
+    flow: int = 0
+    convolutional: bool | str = "auto"
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
     beta: float = 1.0
+    importance_samples: int | str = "auto"
+    free_bits: float = 0.0
 
     is_latent: ClassVar[bool] = True
     guide: ClassVar[str] = "mean-field"
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require("latent", self.latent, is_positive(self.latent, True), "a positive whole number")
+        if is_positive(self.latent, whole=True):
+            self._set(latent=int(self.latent))  # type: ignore[arg-type]
+        elif not isinstance(self.latent, str) or self.latent != "auto":
+            expected = "a positive whole number, or a tuple of them such as (50, 20)"
+            self._sizes("latent", expected)
+            require("latent", self.latent, bool(self.latent), expected)
+        require_one_of("latent_prior", self.latent_prior, ("auto", "normal", "standard", "mixture"))
+        flow, samples, bits = self.flow, self.importance_samples, self.free_bits
+        require("flow", flow, flow in (0, 1) or is_positive(flow, True), "a number of steps")
+        valid = samples == "auto" or is_positive(samples, True)
+        require("importance_samples", samples, valid, "a positive whole number")
         require("beta", self.beta, is_positive(self.beta), "a positive number")
-        object.__setattr__(self, "latent", int(self.latent))
-        object.__setattr__(self, "beta", float(self.beta))
+        require("free_bits", bits, bits == 0 or is_positive(bits), "a number from 0 up")
+        valid = self.convolutional in ("auto", True, False)
+        require("convolutional", self.convolutional, valid, "True, False or 'auto'")
+        for name in ("encoder", "decoder"):
+            module = getattr(self, name)
+            require(name, module, isinstance(module, nn.Module | None), "a torch.nn.Module")
+            if module is not None and self.latent == "auto":
+                raise DataError(f"Give `latent`, the size of the latent that your {name} uses.")
+        if bits and samples not in ("auto", 1):
+            raise DataError("free_bits applies to the ELBO. Leave it or importance_samples out.")
+        self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
+        self._set(importance_samples=samples if samples == "auto" else int(samples))
+
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def shapes_columns(self) -> bool:
+        return self.hidden != () and self.noise in ("auto", "input-dependent", "per-column")
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
-        hidden = self.hidden
-        if hidden == "auto":
-            width = 256 if len(layout.families) > 200 else 64
-            hidden = (16,) if compact else (width, width)
-        noise = self.noise
-        if noise == "auto":
-            noise = "shared" if layout.image else "per-column"
-        activation = "silu" if self.activation == "auto" else self.activation
-        return replace(self, hidden=hidden, noise=noise, activation=activation)
+        columns, image, linear = len(layout.families), layout.image, self.hidden == ()
+        if self.convolutional is True and not image:
+            raise DataError("convolutional=True needs images. Leave it out for a table.")
+        convolutional = self.hidden == "auto" and bool(image) and columns > 1024 and not compact
+        convolutional = self.convolutional is True or (convolutional and bool(self.convolutional))
+        width = 400 if columns > 200 else 64
+        plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
+        chosen = {
+            "latent": 32 if columns > 200 else min(8, columns + 1),
+            "latent_prior": "normal" if linear or (image and layout.inputs) else "mixture",
+            "convolutional": convolutional,
+            "hidden": (16,) if compact else (256,) if convolutional else (width, width),
+            "activation": "silu",
+            "importance_samples": 1 if plain else 8,
+            "noise": "shared" if image else "per-column",
+        }
+        options = self.options()
+        settled = replace(self, **{k: v for k, v in chosen.items() if options[k] == "auto"})
+        if settled.flow and settled._stack[-1] == 1:
+            raise DataError("A flow needs a top latent of two or more dimensions. Raise `latent`.")
+        return settled
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        assert not isinstance(self.latent, str)
+        return (self.latent,) if isinstance(self.latent, int) else self.latent
 
     def program(self, layout: Layout, learn_prior: bool = False) -> VAEModel:
         assert not isinstance(self.hidden, str)
         likelihood, given = self._likelihood(layout), math.prod(layout.inputs or (0,))
-        features = likelihood.features(layout.example()[1], layout.gaps).shape[1]
-        encoder = perceptron([features + given, *self.hidden, 2 * self.latent], self.activation)
-        decoder = Dense(
-            [self.latent + given, *self.hidden[::-1], likelihood.width], self.activation
+        example = layout.example()[1]
+        features = [likelihood.features(example, gaps).shape[1] for gaps in (False, layout.gaps)]
+        encoder = self._encoder(layout, features, given, [*self.hidden, 2 * sum(self._stack)])
+        decoder = self._decoder(
+            layout, likelihood.width, [self._stack[0] + given, *self.hidden[::-1]]
+        )
+        components = min(max(layout.rows // 30, 4), 64) if self.latent_prior == "mixture" else 0
+        space = LatentSpace(
+            self._stack, components, self.flow, self.activation if self.hidden else None
         )
         priors = self._priors(decoder, learn_prior)
-        return VAEModel(layout, priors, decoder, likelihood, encoder, self.latent, self.beta)
+        model = VAEModel(layout, priors, decoder, likelihood, encoder, space)
+        model.beta, model.free_bits = self.beta, self.free_bits
+        model.importance_samples = int(self.importance_samples)
+        return model
+
+    def _encoder(
+        self, layout: Layout, features: Sequence[int], given: int, sizes: Sequence[int]
+    ) -> nn.Module:
+        """`features` counts a row's without and with the flags of its gaps."""
+        if self.encoder is not None:
+            return coders.OwnEncoder(self.encoder, features[0], given, layout.image, sizes[-1] // 2)
+        if self.convolutional and layout.image:
+            planes = 1 + layout.gaps
+            return coders.ConvolutionalEncoder(layout.image, planes, given, sizes, self.activation)
+        return coders.DenseEncoder([features[1] + given, *sizes], self.activation)
+
+    def _decoder(self, layout: Layout, width: int, sizes: Sequence[int]) -> Network:
+        module, example = self.decoder, torch.zeros(2, sizes[0])
+        if module is not None:
+            out = outputs_of(module, example, "decoder")
+            if out.shape[1] != width:
+                raise DataError(
+                    f"The decoder gives {out.shape[1]} outputs a row, but the data needs {width}: "
+                    "one per pixel, number or class (two per number with input-dependent noise)."
+                )
+            if set(layout.families) & set(CLASSES) and gives_probabilities(out):
+                raise DataError("The decoder returns probabilities. Remove its final sigmoid.")
+        elif self.convolutional and layout.image:
+            each = width // len(layout.families)
+            module = coders.ConvolutionalDecoder(layout.image, each, sizes, self.activation)
+        else:
+            return Dense([*sizes, width], self.activation)
+        return Adopted(module, example, None, False)

@@ -1,5 +1,6 @@
 """A fit of all the data, with a latent for each row."""
 
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -8,68 +9,102 @@ import torch
 from torch import Tensor
 
 from zoo.data import Images
+from zoo.data.filling import completed, filled, partial_rows, rows_of
 from zoo.data.sources import native
 from zoo.diagnostics import plots
 from zoo.errors import DataError
 from zoo.inference.held_out import spread_out
-from zoo.inference.isolation import isolated
+from zoo.inference.latents import RowPosterior, decoded, latent_means
 from zoo.inference.posterior import Posterior, generate
 from zoo.models.recipe import is_positive, require
-from zoo.results.fit import Fit, encode
-from zoo.results.units import log_jacobian
+from zoo.results.generating import ScoringFit, check_count, is_noisy, pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_CHUNK = 4096
 
-
-class LatentFit(Fit):
+class LatentFit(ScoringFit):
     """Generates rows or images, and maps them to and from the first member's latent space."""
 
-    def _generate(self, n: int, noise: bool | None, seed: int | None) -> Tensor:
-        if noise is None:
-            layout = self.model.layout
-            noise = layout.image is None or layout.families[0] == "bernoulli"
-        return generate(self._record.members, torch.zeros(n, 0), seed, noise)
+    def _values(self, data: Any) -> Tensor:
+        """Encoded rows, which the model must be able to explain."""
+        y = torch.as_tensor(self.schema.outcomes.encode(data))
+        if not len(y):
+            raise DataError("The data has no rows.")
+        if (wrong := self.model.likelihood.rules_out(y)).any():
+            raise DataError(
+                f"Row {int(wrong.nonzero()[0]) + 1} holds a value that the fit's likelihood rules "
+                "out, such as a negative count. Correct it."
+            )
+        return y
 
-    def generate(self, n: int, *, noise: bool | None = None, seed: int | None = None) -> Any:
+    def generate(
+        self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
+    ) -> Any:
         """`n` new rows or images, in the form of the training data.
 
-        With `noise=False` each is the expected row for its latent. That is the default for grey
-        and colour images, where the likelihood's noise is only speckle.
+        given: a dict of some columns' values, or a row or image with NaN gaps, or `n` of them.
+            The latent is inferred from these cells, and they come back exactly.
+        noise: if False, each is the expected row for its latent. That is the default for grey
+            and colour images, where the likelihood's noise is only speckle.
         """
-        require("n", n, is_positive(n, whole=True), "a positive whole number")
-        return self.schema.outcomes.decode(self._generate(n, noise, seed), sample=True)
+        codec, noisy = self.schema.outcomes, is_noisy(self.model.layout, noise)
+        check_count(n)
+        if given is None or (isinstance(given, Mapping) and not given):
+            values = generate(self._record.members, torch.zeros(n, 0), seed, noisy)
+            return codec.decode(values, sample=True)
+        given = partial_rows(codec, given)
+        y = self._values(given)
+        check_count(n, len(y))
+        rows = RowPosterior(self._few_draws(None, seed), seed, n // len(y), independent=True)
+        return completed(codec, given, rows.sample(y, n // len(y), noisy).flatten(0, 1).numpy())
+
+    def impute(self, data: Any, draws: int | None = None, *, seed: int | None = 0) -> Any:
+        """A copy of the data with its gaps filled, and every other cell and column untouched.
+
+        A gap gets its mean, rounded as its column is, or its likeliest category. With `draws`,
+        gaps are sampled that many times, giving a list of frames or an array (draws, rows, ...).
+        """
+        require("draws", draws, draws is None or is_positive(draws, True), "a positive number")
+        codec, posterior = self.schema.outcomes, self._few_draws(None, seed)
+        data = rows_of(codec, data)
+        y = self._values(data)
+        values, holed = y.repeat(draws or 1, 1, 1), y.isnan().any(1)
+        if holed.any() and draws:
+            rows = RowPosterior(posterior, seed, draws, independent=True)
+            values[:, holed] = rows.sample(y[holed], draws, noisy=True).transpose(0, 1)
+        elif holed.any():
+            values[0, holed] = RowPosterior(posterior, seed).typical(y[holed])
+        copies = [filled(codec, data, own) for own in values.numpy()]
+        if draws is None:
+            return copies[0]
+        return np.stack(copies) if isinstance(data, np.ndarray) else copies
+
+    def _first(self, seed: int | None = 0) -> Posterior:
+        first = self._record.members[:1]
+        return Posterior(first, 1 if first[0].is_point else 8, seed)
 
     def _encode(self, y: Tensor) -> Tensor:
-        if not len(y):
-            raise DataError("The data has no rows to encode.")
-        chunks = y.to(self.model.priors.scale.device).split(_CHUNK)
-        with isolated(0), torch.no_grad():
-            return torch.cat([self.model.encode(own[:, :0], own).mean for own in chunks]).cpu()
+        hard, z = self._beyond_encoder(y), torch.empty(len(y), self.model.top)
+        if hard.any():
+            z[hard] = RowPosterior(self._first(), 0).mean(y[hard])[:, -self.model.top :]
+        if not hard.all():
+            z[~hard] = latent_means(self.model, y[~hard])
+        return z
 
     def encode(self, data: Any) -> np.ndarray:
-        """Each row's latent mean: (rows, latent)."""
-        return self._encode(encode(self.schema, None, data)[1]).numpy()
-
-    def _decode(self, z: Tensor, seed: int | None = 0) -> Tensor:
-        posterior = Posterior(self._record.members[:1], None, seed, samples=1)
-        with torch.no_grad():
-            chunks = (z[rows] for rows in posterior.chunks(len(z)))
-            return torch.cat(
-                [posterior.mixture(c[:, :0], noise=c[:, None]).typical() for c in chunks]
-            )
+        """Each row's latent mean, or that of a stack's top layer: (rows, latent)."""
+        return self._encode(self._values(data)).numpy()
 
     def decode(self, z: Any, *, seed: int | None = 0) -> Any:
         """The expected row or image for each latent, with the likeliest class for a category."""
         points = torch.tensor(np.atleast_2d(native(z)).astype(np.float32))
-        size = self.model.latent
+        size = self.model.top
         if points.shape[1:] != (size,) or not len(points) or not points.isfinite().all():
             raise DataError(
                 f"z must be finite and of shape (rows, {size}), not {tuple(points.shape)}."
             )
-        return self.schema.outcomes.decode(self._decode(points, seed))
+        return self.schema.outcomes.decode(decoded(self._first(seed), points))
 
     def interpolate(self, a: Any, b: Any, n: int = 10) -> Any:
         """`n` expected rows or images along the straight latent path from row `a` to row `b`."""
@@ -78,22 +113,6 @@ class LatentFit(Fit):
         if len(start) != 1 or len(end) != 1:
             raise DataError(f"a and b must be one row each, not {len(start)} and {len(end)} rows.")
         return self.decode(np.linspace(start[0], end[0], n))
-
-    def log_prob(
-        self, data: Any, *, samples: int = 128, draws: int | None = None, seed: int | None = 0
-    ) -> np.ndarray:
-        """Each row's log density, from `samples` importance samples of its latent per draw."""
-        require("samples", samples, is_positive(samples, whole=True), "a positive whole number")
-        x, y = encode(self.schema, None, data)
-        members = self._record.members
-        draws = draws or len(members) * (1 if members[0].is_point else 8)
-        scores = self._posterior(draws, seed, samples=samples).log_prob(x, y).cpu().numpy()
-        return scores + log_jacobian(self.model.layout, y)
-
-    def evaluate(self, data: Any, y: Any = None, **options: Any) -> dict[str, float]:
-        """`log_likelihood`, the mean of `log_prob`, which takes the same options."""
-        _, rows = self.schema.split(data, y)
-        return {"log_likelihood": float(self.log_prob(rows, **options).mean())}
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Generated rows, beside `data` or the training rows and their latents if there are any."""
@@ -108,11 +127,9 @@ class LatentFit(Fit):
             assert samples is not None
             return plots.latent_table(samples, real, latents)
 
-        def pictures(values: Tensor) -> np.ndarray:
-            return values.cpu().reshape(-1, *codec.shape).nan_to_num().clamp(0, 1).numpy()
-
-        generated = pictures(self._generate(64, False, 0))
+        layout, members = self.model.layout, self._record.members
+        generated = pictures(layout, generate(members, torch.zeros(64, 0), 0, noisy=False))
         if rows is None or z is None:
             return plots.latent_images(generated, None, None, None)
-        originals, copies = pictures(rows[:16]), pictures(self._decode(z[:16]))
-        return plots.latent_images(generated, originals, copies, latents)
+        copies = pictures(layout, decoded(self._first(), z[:16]))
+        return plots.latent_images(generated, pictures(layout, rows[:16]), copies, latents)

@@ -12,9 +12,10 @@ from zoo.diagnostics import plots, scores
 from zoo.errors import DataError
 from zoo.inference.held_out import class_probs, spread_out
 from zoo.inference.mixture import Mixture
-from zoo.inference.posterior import generate
-from zoo.models.recipe import is_positive, require, require_one_of
+from zoo.inference.posterior import Posterior, generate
+from zoo.models.recipe import require_one_of
 from zoo.results.fit import Fit
+from zoo.results.generating import inputs_for
 from zoo.results.prediction import Prediction
 from zoo.results.units import in_user_units, log_jacobian, scales
 
@@ -29,6 +30,13 @@ class OutcomeFit(Fit):
     def _outcomes(self) -> Table:
         assert isinstance(self.schema.outcomes, Table)
         return self.schema.outcomes
+
+    def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
+        if self.model.latent and not options.get("samples"):
+            # The latent carries the shape of the outcome's distribution, so it gets most draws.
+            members, options = self._record.members, options | {"samples": 256}
+            draws = 8 * len(members) if draws is None and not members[0].is_point else draws
+        return super()._posterior(draws, seed, **options)
 
     def _inputs(self, data: Any) -> tuple[torch.Tensor, pd.Index]:
         codec = self.schema.inputs
@@ -100,13 +108,7 @@ class OutcomeFit(Fit):
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:
         """`n` outcomes for the inputs in `given`, which is one row or `n` rows."""
-        require("n", n, is_positive(n, whole=True), "a positive whole number")
-        if given is None:
-            raise DataError("This fit has an outcome, so generate needs its inputs in `given`.")
-        x, _ = self._inputs(given)
-        if len(x) not in (1, n):
-            raise DataError(f"`given` has {len(x)} rows. Give one row, or one for each of the {n}.")
-        values = generate(self._record.members, x.expand(n, *x.shape[1:]), seed)
+        values = generate(self._record.members, inputs_for(self.schema, n, given), seed)
         result = self._outcomes.decode(values, sample=True)
         return result[:, 0] if isinstance(result, np.ndarray) and result.shape[1] == 1 else result
 

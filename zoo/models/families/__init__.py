@@ -3,6 +3,7 @@
 from zoo.models.families.base import Family, Noise
 from zoo.models.families.continuous import LogNormal, Normal, StudentT
 from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+from zoo.models.families.warped import Warped
 
 __all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal"]
 
@@ -10,6 +11,7 @@ FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
     "student-t": StudentT,
     "log-normal": LogNormal,
+    "warped": Warped,
     "poisson": Poisson,
     "negative-binomial": NegativeBinomial,
     "bernoulli": Bernoulli,

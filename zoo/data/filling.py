@@ -1,0 +1,108 @@
+"""Joining the user's own cells, untouched, with a model's values for the rest."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.folders import LabelledImages
+from zoo.data.images import Images
+from zoo.data.messages import LINE
+from zoo.data.schema import Codec
+from zoo.data.sources import is_numeric, named, native
+from zoo.data.spelling import find, require
+from zoo.data.table import Table
+
+
+def rows_of(codec: Codec, data: Any) -> Any:
+    """The data as an array or a frame, read once, with a file's unused columns as written."""
+    data = native(data, codec.as_text) if isinstance(codec, Table) else native(data)
+    if isinstance(data, pd.Series) and data.index.inferred_type == "string":
+        return pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
+    return data.images if isinstance(data, LabelledImages) else data
+
+
+def filled(codec: Codec, data: Any, values: np.ndarray) -> Any:
+    """A copy of `rows_of` some data, with its gaps taken from the encoded `values`."""
+    gaps = np.isnan(codec.encode(data))
+    if isinstance(codec, Images):
+        pixels = np.array(data, order="C")
+        positions = codec.stack(np.arange(data.size).reshape(data.shape)).reshape(gaps.shape)
+        pixels.flat[positions[gaps]] = codec.low + (codec.high - codec.low) * values[gaps].clip(
+            0, 1
+        )
+        return pixels
+    source = _frame(codec, values)
+    plain = isinstance(data, np.ndarray)
+    frame = pd.DataFrame(data.reshape(len(gaps), -1) if plain else data).copy()
+    for at, (own, name) in enumerate(zip(_positions(codec, data, frame), codec.names, strict=True)):
+        frame.isetitem(own, _merged(frame.iloc[:, own], gaps[:, at], source[name]))
+    if plain:
+        return frame.to_numpy(data.dtype if is_numeric(data) else object).reshape(data.shape)
+    return frame.reset_index(drop=True) if frame.index.name == LINE else frame
+
+
+def partial_rows(codec: Codec, given: Any) -> Any:
+    """`given` with every column of a table, and gaps in those that it leaves out."""
+    rows = rows_of(codec, given)
+    if isinstance(codec, Images) or isinstance(rows, np.ndarray):
+        return rows
+    rows = named(rows, "x")
+    ignored = [] if isinstance(given, Mapping) else [n for own in codec.layouts for n in own]
+    known = list(dict.fromkeys([*codec.names, *ignored]))
+    rows = rows.set_axis(require(list(rows.columns), known, "which `given` names"), axis=1)
+    return rows.reindex(columns=codec.names)
+
+
+def completed(codec: Codec, given: Any, values: np.ndarray) -> Any:
+    """Encoded samples in the form of the training data, with the cells of `partial_rows` exact."""
+    if isinstance(codec, Images):
+        drawn, fixed = codec.decode(values, sample=True), codec.stack(given)
+        known = np.broadcast_to(~np.isnan(fixed), (len(drawn), *codec.shape))
+        if not np.array_equal(
+            fixed[known[: len(fixed)]].astype(drawn.dtype), fixed[known[: len(fixed)]]
+        ):
+            drawn = drawn.astype(fixed.dtype)
+        codec.stack(drawn)[known] = np.broadcast_to(fixed, known.shape)[known]
+        return drawn
+    frame = _frame(codec, values)
+    cells = np.broadcast_to(codec.values(given), values.shape)
+    for column, own in zip(codec.columns, cells.T, strict=True):
+        exact = replace(column, lenient=True).restore(own.copy(), sample=False)
+        frame[column.name] = _merged(frame[column.name], ~np.isnan(own), pd.Series(exact))
+    if codec.form == "array":
+        return frame.to_numpy(float)
+    return frame.set_axis(codec.decode(values[:1]).columns, axis=1)  # type: ignore[union-attr]
+
+
+def _frame(table: Table, values: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(replace(table, form="frame").decode(values, sample=True))
+
+
+def _positions(table: Table, data: Any, frame: pd.DataFrame) -> list[int]:
+    """Where the table's columns are: by name if they can be found so, as `Table` matches them."""
+    names = [str(name) for name in frame.columns]
+    if isinstance(data, np.ndarray) or not any(find(table.names, names)):
+        layouts = {len(layout): layout for layout in (*table.layouts, tuple(table.names))}
+        names = list(layouts[len(names)])
+    return [names.index(name) for name in require(table.names, names, "which the fit needs")]
+
+
+def _merged(own: pd.Series, where: np.ndarray, other: pd.Series) -> Any:
+    """`own` with some cells from `other`, in its own type if that loses nothing."""
+    if not where.any():
+        return own.array
+    cells = np.where(where, other.to_numpy(object), own.to_numpy(object))
+    joined = pd.Series(cells, dtype=object).infer_objects()
+    categorical = isinstance(own.dtype, pd.CategoricalDtype)
+    if own.dtype.kind == "f" and joined.dtype.kind in "iuf":
+        return joined.astype(own.dtype).array
+    if not categorical or joined.isin(own.cat.categories).all():
+        with suppress(TypeError, ValueError, OverflowError):
+            typed = joined.astype(own.dtype)
+            if (typed.to_numpy(object) == cells).all():
+                return typed.array
+    return (joined.astype("category") if categorical else joined).array

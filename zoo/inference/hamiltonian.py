@@ -1,0 +1,69 @@
+"""Hamiltonian Monte Carlo (Neal 2011) on many small, independent problems at once."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+LogDensity = Callable[[Tensor], Tensor]
+"""(rows, chains, size) ↦ (rows, chains). Each row is a problem of its own."""
+
+WARM_UP, KEPT = 8, 4
+_LEAPS = 3
+_NUDGE = 0.03
+
+
+class Chains(NamedTuple):
+    path: Tensor
+    """The last states: (rows, KEPT, chains, size)."""
+    shape: Tensor
+    """A symmetric root of each row's rough covariance: (rows, size, size)."""
+
+
+def _with_slope(density: LogDensity, z: Tensor) -> tuple[Tensor, Tensor]:
+    with torch.enable_grad():
+        z = z.detach().requires_grad_()
+        value = density(z)
+        return value.detach(), torch.autograd.grad(value.sum(), z)[0]
+
+
+def _shape(density: LogDensity, z: Tensor) -> Tensor:
+    """From the curvature at one point of each row, and never wider than a standard Normal."""
+    nudges = _NUDGE * torch.eye(z.shape[-1] + 1).to(z)[:, 1:]
+    slopes = _with_slope(density, z[:, :1] + nudges)[1]
+    curvature = ((slopes[:, :1] - slopes[:, 1:]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
+    values, axes = torch.linalg.eigh((curvature + curvature.mT).double() / 2)
+    return (axes * values.abs().clamp(min=1).rsqrt()[:, None] @ axes.mT).to(z)
+
+
+def run_chains(density: LogDensity, z: Tensor, streams: int) -> Chains:
+    """Move the chains at z. `streams` is 1 for rows to share their random numbers, or the rows."""
+    rows, chains, size = z.shape
+    step = z.new_full((rows, 1, 1), 0.5)
+    value, slope = _with_slope(density, z)
+    path = []
+    for turn in range(WARM_UP + KEPT):
+        if turn in (0, WARM_UP // 2):
+            shape = _shape(density, z)
+        momentum = torch.randn(streams, chains, size).to(z)
+        if streams == 1:
+            # Opposite pairs, whose errors cancel in a mean.
+            momentum[:, 1::2] = -momentum[:, : chains - 1 : 2]
+        leap = step * (0.8 + 0.4 * torch.rand(()))
+        end, end_slope, speed = z, slope, momentum
+        for _ in range(_LEAPS):
+            speed = speed + leap / 2 * end_slope @ shape
+            end = end + leap * speed @ shape
+            end_value, end_slope = _with_slope(density, end)
+            speed = speed + leap / 2 * end_slope @ shape
+        gain = end_value - value - (speed.square() - momentum.square()).sum(-1) / 2
+        chance = gain.clamp(max=0).exp().nan_to_num(0.0)
+        moved = torch.rand(streams, chains).to(z) < chance
+        value = torch.where(moved, end_value, value)
+        z, slope = (torch.where(moved[..., None], *both) for both in ((end, z), (end_slope, slope)))
+        if turn < WARM_UP:
+            step = (step * (chance.mean(1)[:, None, None] - 0.75).exp()).clamp(max=0.6)
+        else:
+            path.append(z)
+    return Chains(torch.stack(path, 1), shape)

@@ -1,0 +1,35 @@
+"""A latent model of images, given inputs such as their labels."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+
+from zoo.diagnostics import plots
+from zoo.inference.held_out import spread_out
+from zoo.inference.posterior import generate
+from zoo.results.generating import ScoringFit, inputs_for, is_noisy, pictures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class ConditionalImageFit(ScoringFit):
+    """Generates and scores images for given inputs."""
+
+    def generate(
+        self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
+    ) -> np.ndarray:
+        """`n` images for the inputs in `given`, which is one row or `n` rows."""
+        x, noisy = inputs_for(self.schema, n, given), is_noisy(self.model.layout, noise)
+        values = generate(self._record.members, x, seed, noisy)
+        return np.asarray(self.schema.outcomes.decode(values, sample=True))
+
+    def plot(self, data: Any = None, y: Any = None) -> "Figure":
+        """Images generated for the inputs of `data` or the training rows, beside the real ones."""
+        if data is None and self._record.data is None:
+            return plots.loss(self.history["loss"])
+        x, real = spread_out(*self._rows(data, y), 64)
+        drawn = generate(self._record.members, torch.as_tensor(x), 0, noisy=False)
+        layout = self.model.layout
+        return plots.latent_images(pictures(layout, drawn), pictures(layout, real), None, None)
