@@ -148,7 +148,7 @@ def test_generate_images_as_an_array_or_a_grid(files):
         ("predict vae.zoo sales.csv", "zoo generate"),
         ("generate vae.zoo -o vae.zoo", "is an input"),
         ("generate vae.zoo -n 0 -o sales.csv", "positive"),
-        ("generate vae.zoo --given x=1", "--given"),
+        ("generate vae.zoo --given nope=1", "nope"),
         ("generate bnn.zoo", "x, shop"),
         ("generate bnn.zoo --given x=1", "shop"),
         ("generate images.zoo -o sales.csv", ".png"),

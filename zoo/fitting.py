@@ -1,6 +1,9 @@
 """`zoo.fit`."""
 
+import os
 from collections.abc import Iterable, Mapping
+from contextlib import ExitStack
+from dataclasses import asdict, replace
 from typing import Any
 
 import torch
@@ -11,16 +14,26 @@ from guides.laplace import GaussNewtonLaplace
 from zoo import columns
 from zoo.data.messages import notify
 from zoo.errors import DataError
+from zoo.files import check_writable
+from zoo.inference import devices
+from zoo.inference.allocation import Allowance
+from zoo.inference.archive import digest
+from zoo.inference.checkpoint import Checkpoint
 from zoo.inference.curvature import add_curvature
 from zoo.inference.defaults import Options, wants_few_weights
+from zoo.inference.identity import differences, identity
 from zoo.inference.isolation import isolated
-from zoo.inference.pair import Blueprint
+from zoo.inference.pair import MEMORY_LIMIT, Blueprint, Pair
+from zoo.inference.ranks import Ranks
 from zoo.inference.run import Run
 from zoo.inference.tuning import Plan, Result, train
-from zoo.models.recipe import Recipe
+from zoo.models.recipe import Recipe, require
 from zoo.results.loading import fit_of
 from zoo.results.record import Record
 from zoo.results.verdicts import convergence, judge
+from zoo.streaming import Rows, Stream
+
+MOST_PARAMETERS = MEMORY_LIMIT // 40
 
 
 @torch.inference_mode(False)
@@ -44,6 +57,7 @@ def fit(
     device: str | torch.device = "auto",
     compile: bool | str = "auto",
     progress: bool = True,
+    checkpoint: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Train a model with a guide by minibatch SVI, and return the fit.
 
@@ -58,6 +72,10 @@ def fit(
     validation: the share of rows that each member holds out while it is tuned and recalibrated.
         The last stage trains on them too. At 0 nothing is tuned or recalibrated.
     compile: whether the step is compiled to machine code. "auto" does so for long fits.
+    checkpoint: a file that is kept up to date in training, from which the same call resumes.
+
+    Ctrl-C returns the best fit so far. Large Parquet files and memory-mapped arrays are streamed.
+    Under `torchrun`, the ranks train one fit together.
 
     Every "auto" is settled from the training rows, and `fit.settings` says how. A value that you
     give is never changed.
@@ -69,45 +87,124 @@ def fit(
         )
     choice = Choice.of(model.guide if guide == "auto" else guide)
     options = Options(steps, batch_size, lr, kl_weight, members, validation, seed, device, compile)
-    where, seed = options.where(), int(seed)
-    with isolated(seed):
-        schema, layout, x, values = columns.describe(
-            model, data, y, target=target, drop=drop, types=types, standardize=standardize
-        )
-        recipe = model.settle(layout, wants_few_weights(choice))
-        learn_prior = choice.entry.has_density and recipe.open_prior
-        blueprint = Blueprint(recipe, layout, choice, learn_prior)
+    where, seed, ranks = options.where(), int(seed), Ranks.join()
+    if checkpoint is not None and ranks.rank == 0:
+        require("checkpoint", checkpoint, isinstance(checkpoint, str | os.PathLike), "a path")
+        check_writable(checkpoint)
+    reading = {"target": target, "drop": drop, "types": types, "standardize": standardize}
+    with ExitStack() as closing:
+        with isolated(seed):
+            if stream := Stream.of(data, y, ranks):
+                rows = stream.describe(model, seed, closing, **reading)
+            else:
+                rows = Rows(*columns.describe(model, data, y, **reading))
+            recipe = model.settle(rows.layout, wants_few_weights(choice))
+            learn_prior = choice.entry.has_density and recipe.open_prior
+            blueprint = Blueprint(recipe, rows.layout, choice, learn_prior)
+            if device == "auto":
+                where = devices.auto(blueprint, batch_size, ranks)
+            pairs = _build(blueprint, options, rows, where)
+        plan = options.plan(blueprint, pairs)
+        saved = None
+        if checkpoint is not None or ranks.size > 1:
+            own = _identity(blueprint, options, rows, plan, ranks)
+            _start_together(pairs, own, ranks)
+            saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
+        hidden = not progress or ranks.rank > 0
+        with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
+            run = Run(
+                pairs,
+                rows.x.to(where),
+                rows.y.to(where),
+                batch_size=options.rows_per_step(pairs[0].model),
+                path=options.path(plan, len(pairs)),
+                seed=seed,
+                bar=bar,
+                spool=rows.spool,
+                ranks=ranks,
+            )
+            result = train(run, plan, saved)
+    _complete(run, result)
+    settings = _settings(blueprint, run, plan, result)
+    settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
+    return _judged(rows, blueprint, run, settings, result)
+
+
+def _build(blueprint: Blueprint, options: Options, rows: Rows, where: torch.device) -> list[Pair]:
+    refusal = DataError(
+        f"The model needs over {MEMORY_LIMIT // 2**30} GB of memory to train, which is the limit. "
+        "Use smaller layers, fewer members or fewer columns."
+    )
+    with Allowance(MEMORY_LIMIT // 8, refusal):
         pairs = blueprint.build(range(1), where)
-        pairs += blueprint.build(range(1, options.member_count(blueprint, pairs[0])), where)
-    rows = x.to(where), values.to(where)
+    members = options.member_count(blueprint, pairs[0])
+    if members * sum(p.numel() for p in pairs[0].parameters()) > MOST_PARAMETERS:
+        raise refusal
+    pairs += blueprint.build(range(1, members), where)
+    x, y = rows.x.to(where), rows.y.to(where)
     for pair in pairs:
-        pair.model.start_from(*rows)
+        pair.model.start_from(x, y)
     if "p" in pairs[0].dials() and not pairs[0].shared.masked_axes:
         notify(
             "The network has no hidden units to drop, so the fit has no weight uncertainty. "
             "Use mean-field, or functools.partial(guides.BernoulliDropout, drop_inputs=True)."
         )
-    plan = options.plan(blueprint, pairs)
-    with tqdm(
-        total=steps, desc="starting", unit=" steps", disable=not progress, leave=False
-    ) as bar:
-        path = options.path(plan, len(pairs))
-        batch = options.rows_per_step(pairs[0].model)
-        run = Run(pairs, *rows, batch_size=batch, path=path, seed=seed, bar=bar)
-        result = train(run, plan)
-    for pair in pairs:
+    return pairs
+
+
+def _identity(
+    blueprint: Blueprint, options: Options, rows: Rows, plan: Plan, ranks: Ranks
+) -> dict[str, str]:
+    """The device and the path are left out: they change only the rounding."""
+    recipe, choice = blueprint.recipe.options(), blueprint.choice
+    parts = recipe | {k: v for k, v in vars(options).items() if k not in ("device", "compile")}
+    parts |= {
+        "model": type(blueprint.recipe),
+        "guide": (choice.name, choice.options),
+        "data": (digest([rows.x, rows.y]), rows.spooled, rows.schema.to_dict()),
+        "training plan": asdict(plan),
+        "number of ranks": ranks.size,
+    }
+    return identity(parts, bool(recipe.get("pretrained")))
+
+
+def _start_together(pairs: list[Pair], own: dict[str, str], ranks: Ranks) -> None:
+    for rank, theirs in enumerate(ranks.gather(own)):
+        if changed := differences(own, theirs):
+            raise DataError(
+                f"Ranks {ranks.rank} and {rank} differ in their {changed}. Make the same call with "
+                "all of the data on every rank: each takes its own share."
+            )
+    for pair in pairs if ranks.size > 1 else ():
+        state = {name: values.cpu() for name, values in pair.state_dict().items()}
+        pair.load_state_dict(ranks.first(state.copy))
+
+
+def _complete(run: Run, result: Result) -> None:
+    for pair in run.pairs:
         if isinstance(pair.shared, GaussNewtonLaplace):
             with isolated(run.next_seed()):
-                add_curvature(pair, *rows, run.dials["kl_weight"])
-    result.correction.apply(pairs)
-    settings = _settings(blueprint, run, plan, result)
-    settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
+                # A sample of the rows stands for all of them.
+                weight = run.dials["kl_weight"] * (len(run.x) / run.feed.total)
+                add_curvature(pair, run.x, run.y, weight)
+    result.correction.apply(run.pairs)
+
+
+def _judged(
+    rows: Rows, blueprint: Blueprint, run: Run, settings: dict[str, Any], result: Result
+) -> Any:
     history = dict(run.history)
-    verdicts = (
-        convergence(history["loss"], result.last_gain, values.shape[1]),
-        judge(result.evidence),
+    verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1])
+    if result.interrupted:
+        message = (
+            f"Training was interrupted after {run.steps:,} steps. This is the best fit so far."
+        )
+        verdict = replace(verdict, passed=False, message=message)
+        notify(message)
+    verdicts, data = (verdict, judge(result.evidence)), (rows.x, rows.y)
+    return fit_of(
+        Record(rows.schema, blueprint, list(run.pairs), settings, history, *verdicts, data)
     )
-    return fit_of(Record(schema, blueprint, pairs, settings, history, *verdicts, (x, values)))
 
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:
@@ -123,11 +220,12 @@ def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dic
         "members": len(run.pairs),
         "steps": run.steps,
         "batch_size": run.batch_size,
-        "lr": plan.lr,
+        "lr": plan.lr * run.slowdown,
         "validation": plan.held_out / rows,
         "recalibrated": bool(
             ((result.correction.widen != 1) | (result.correction.extra != 0)).any()
         ),
         "device": str(run.x.device),
         "compile": run.path == "compiled",
+        "interrupted": result.interrupted,
     }

@@ -1,5 +1,4 @@
 import copy
-import json
 import pickle
 import subprocess
 import sys
@@ -15,6 +14,7 @@ from pyro.infer.autoguide import AutoNormal
 import guides
 import zoo
 from tests.problems import animals, brief, curved
+from zoo.inference import archive
 
 
 @pytest.fixture(scope="module")
@@ -68,10 +68,11 @@ def test_a_guide_of_the_user_s_own_is_passed_to_load(tmp_path):
 
 
 def edited(content, drop=None, **changes):
-    tensors = safetensors.torch.load(content)
-    text = json.dumps(json.loads(tensors["description"].numpy().tobytes()) | changes)
-    tensors["description"] = torch.tensor(list(text.encode()), dtype=torch.uint8)
-    return safetensors.torch.save({k: v for k, v in tensors.items() if k != drop})
+    """With a checksum that matches, as a faulty or hostile writer would leave it."""
+    description, tensors = archive.unpack("saved fit", content, "")
+    for key, value in changes.items():
+        description[key] = description[key] | value if isinstance(value, dict) else value
+    return archive.pack("saved fit", description, {k: v for k, v in tensors.items() if k != drop})
 
 
 @pytest.mark.parametrize(
@@ -82,6 +83,13 @@ def edited(content, drop=None, **changes):
         (lambda _: safetensors.torch.save({"w": torch.ones(1)}), "not a saved fit"),
         (partial(edited, version=99), "format 99"),
         (partial(edited, members=3), "damaged"),
+        (partial(edited, members=10**9), "damaged"),
+        (partial(edited, members=0), "damaged"),
+        (lambda content: content[:-900] + bytes([content[-900] ^ 1]) + content[-899:], "damaged"),
+        (lambda content: (2**40).to_bytes(8, "little") + content[8:], "not a saved fit"),
+        (partial(edited, options={"hidden": [10**12]}), "declares sizes"),
+        (partial(edited, options={"hidden": [90_000, 90_000]}), "damaged"),
+        (partial(edited, layout={"inputs": [90_000, 90_000]}), "declares sizes"),
         (partial(edited, drop="member1/guide.drop_probability"), "damaged"),
     ],
 )

@@ -58,6 +58,7 @@ def names(table: Iterable[str]) -> list[str]:
     return [flag[2:].split("/")[0].replace("-", "_") for flag in table]
 
 
+PARSING_NAMES = names(_PARSING)
 parsing_options = flags(_PARSING)
 """Adds the options of `zoo.read`."""
 
@@ -76,7 +77,7 @@ def source(path: Path, options: dict[str, Any], labels: Iterable[str]) -> Any:
     """
     from zoo.data import read
 
-    parsing = take(options, names(_PARSING))
+    parsing = take(options, PARSING_NAMES)
     if all(value == () for value in parsing.values()):
         return path
     if len(parsing.get("size", (0, 0))) != 2:

@@ -1,6 +1,8 @@
 """`zoo fit`."""
 
 import inspect
+import os
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -8,10 +10,19 @@ import click
 from click import option
 
 import zoo
-from zoo.cli.files import PathType, flags, names, parsing_options, refuse_overwriting, source, take
+from zoo.cli.files import (
+    PARSING_NAMES,
+    PathType,
+    flags,
+    names,
+    parsing_options,
+    refuse_overwriting,
+    source,
+    take,
+)
 from zoo.cli.values import assignment, number_or_word, size_or_sizes, sizes
-from zoo.errors import DataError
-from zoo.files import replacing
+from zoo.errors import DataError, Notice
+from zoo.files import check_writable
 
 _RECIPE: dict[str, dict[str, Any]] = {
     "--hidden": {"type": sizes, "metavar": "N,N", "help": "Layer sizes, or 'none' for linear."},
@@ -61,6 +72,7 @@ _RECIPE: dict[str, dict[str, Any]] = {
 @option("--seed", type=int, metavar="N", help="The same seed gives the same fit.")
 @option("--device", metavar="NAME", help="Such as cpu or cuda.")
 @option("--compile/--no-compile", default=None, help="Whether to compile the training step.")
+@option("--checkpoint", type=PathType(), help="Save progress here, and resume from it.")
 @option("-q", "--quiet", is_flag=True, help="Hide the progress bar, and a diagnosis that is ok.")
 @parsing_options
 def fit(
@@ -72,21 +84,30 @@ def fit(
     A recurrent model takes one table for each sequence. Options left out are settled from the data.
     """
     refuse_overwriting(output, *data)
-    with replacing(output) as scratch:
-        recipe = _recipe(model, take(options, names(_RECIPE)))
-        types = dict(options.pop("types"))
-        if len(data) > 1 and not hasattr(recipe, "lags"):
-            raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
-        labels = [name for name, kind in types.items() if kind == "category"]
-        tables = [source(path, dict(options), labels) for path in data[1:]]
-        tables.insert(0, source(data[0], options, labels))
-        rows = tables if len(tables) > 1 else tables[0]
-        settings = take(options, list(options))
-        result = zoo.fit(recipe, guide, rows, types=types, progress=not quiet, **settings)
-        result.save(scratch)
-    diagnosis = result.diagnose()
-    if not (quiet and diagnosis.ok):
-        click.echo(diagnosis, err=True)
+    if options["checkpoint"] and options["checkpoint"].resolve() == output.resolve():
+        raise DataError("--checkpoint and -o name the same file. Give each its own.")
+    if os.environ.get("RANK", "0") == "0":
+        check_writable(output)
+    else:  # Under torchrun, rank 0 speaks for all.
+        warnings.simplefilter("ignore", Notice)
+    from zoo.inference.ranks import is_first
+
+    recipe = _recipe(model, take(options, names(_RECIPE)))
+    if len(data) > 1 and not hasattr(recipe, "lags"):
+        raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
+    types = dict(options.pop("types"))
+    labels = [name for name, kind in types.items() if kind == "category"]
+    parsing = {name: options.pop(name) for name in PARSING_NAMES}
+    tables = [source(path, dict(parsing), labels) for path in data]
+    rows, settings = tables if len(tables) > 1 else tables[0], take(options, list(options))
+    result = zoo.fit(recipe, guide, rows, types=types, progress=not quiet, **settings)
+    if is_first():
+        result.save(output)
+        diagnosis = result.diagnose()
+        if not (quiet and diagnosis.ok):
+            click.echo(diagnosis, err=True)
+    if result.settings.get("interrupted"):
+        raise SystemExit(130)
 
 
 def _recipe(name: str, options: dict[str, Any]) -> Any:

@@ -14,7 +14,7 @@ from zoo.data.numerals import is_code, readings
 from zoo.data.spelling import Label, meaning
 
 FEW = 20  # Up to this many distinct whole numbers may be class codes.
-_MOST_CATEGORIES = 1000
+MOST_CATEGORIES = 1000
 _MEASURE = re.compile(r"[-+]?[\d.,]+\s*(\D+\d?)")
 _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|row|unnamed: \d+"
@@ -86,7 +86,7 @@ def _text_fault(seen: dict[Label, int]) -> str | None:
         units = {(match := _MEASURE.fullmatch(str(value))) and match[1] for value in seen}
         unit = units.pop() if len(units) == 1 else None
         return f"text: remove the unit {unit!r} to use its numbers" if unit else "identifier"
-    return f"{distinct:,} categories" if distinct > _MOST_CATEGORIES else None
+    return f"{distinct:,} categories" if distinct > MOST_CATEGORIES else None
 
 
 def text_fault(series: pd.Series) -> str | None:

@@ -2,7 +2,8 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -20,6 +21,7 @@ from zoo.data.spelling import fold, require
 from zoo.errors import DataError
 
 Loaded = pd.DataFrame | np.ndarray | LabelledImages
+PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
 
 
@@ -95,15 +97,22 @@ def check_names(names: Iterable[str]) -> None:
 def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool], **options: Any) -> Loaded:
     """`read`, with rows indexed by line number and the `verbatim` columns left as text."""
     path = Path(source).expanduser()
+    with reading(path):
+        return _load(path, verbatim, options)
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a parser raises into a `DataError` that names the file."""
     try:
         if not path.exists():
             raise DataError(f"There is no file or folder {path}. Check the path.")
-        return _load(path, verbatim, options)
+        yield
     except DataError:
         raise
     except ImportError as error:
         raise DataError(f"To read {path}, pip install 'pyro-zoo[files]'.") from error
-    except (OSError, ValueError, KeyError, EOFError, BadZipFile, ParseError) as error:
+    except (OSError, ValueError, KeyError, EOFError, MemoryError, BadZipFile, ParseError) as error:
         reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
         raise DataError(f"Cannot read {path}: {reason}. Check it or save it again.") from error
 
@@ -116,11 +125,11 @@ def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) 
         return [options.get(name) for name in names]
 
     suffix, common = path.suffix.lower(), ("header", "footer", "decimal", "dayfirst", "missing")
-    if suffix in SUFFIXES or (path.is_dir() and suffix != ".parquet"):
+    if suffix in SUFFIXES or (path.is_dir() and suffix not in PARQUET):
         return read_images(path, *taking("size"))
     if suffix in (".npy", ".npz"):
         return _array(path, *taking("key"))
-    if suffix in (".parquet", ".pq"):
+    if suffix in PARQUET:
         taking()
         return pd.read_parquet(path)
     if suffix in (".xlsx", ".xlsm"):

@@ -71,21 +71,25 @@ def compiled(
         (tensor.shape[position in any_length :], tensor.dtype, tensor.device)
         for position, tensor in enumerate(inputs)
     ]
-    machine = (platform.system(), platform.libc_ver(), sorted(torch.cpu.get_capabilities().items()))
+    processor = sorted(torch.cpu.get_capabilities().items())
+    machine: tuple[Any, ...] = (platform.system(), platform.libc_ver(), processor)
+    device = inputs[0].device
+    if device.type == "cuda":
+        machine += (torch.cuda.get_device_capability(device),)
     recipe = (torch.__version__, torch.get_num_threads(), Path(__file__).read_bytes())
     identity = (key, layout, machine, recipe)
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"
     try:
         if path.exists():
             try:
-                return _load(path)
+                return _load(path, device)
             except RuntimeError:
-                path.unlink()  # a damaged entry is rebuilt
+                path.unlink(missing_ok=True)  # a damaged entry is rebuilt
         on_compile()
         path.parent.mkdir(parents=True, exist_ok=True)
         with replacing(path) as scratch:
             _compile(build(), inputs, any_length, scratch)
-        return _load(path)
+        return _load(path, device)
     except Exception as error:
         raise CompileError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
 
@@ -142,7 +146,9 @@ def _compile(
         aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(_OPTIONS))
 
 
-def _load(path: Path) -> Runner:
+def _load(path: Path, device: torch.device) -> Runner:
     # The public wrapper parses its call signature on every call, which costs more than a step.
     aoti: Any = torch._C._aoti
-    return aoti.AOTIModelPackageLoader(str(path), "model", True, 1, -1).boxed_run
+    # Single-threaded running skips the events that order work on a CUDA stream.
+    index, alone = (device.index, False) if device.type == "cuda" else (-1, True)
+    return aoti.AOTIModelPackageLoader(str(path), "model", alone, 1, index).boxed_run

@@ -11,10 +11,12 @@ from torch import Tensor
 from zoo.data.messages import notify
 from zoo.inference import backends, tracing
 from zoo.inference.gradient import Gradient
+from zoo.inference.objective import Terms
 
 BETAS = (0.9, 0.99)
 CLIP = 3.0
 """A gradient is clipped at this many times the recent norm, which needs no scale."""
+_REPORTED = len(Terms._fields)
 
 
 class State(NamedTuple):
@@ -55,18 +57,32 @@ def _update(state: State, slope: Tensor, rate: Tensor) -> tuple[State, Tensor]:
     return State(parameters, momentum, variance, recent), sound
 
 
-def _step(gradients: tracing.Function) -> tracing.Function:
+def _slopes(gradients: tracing.Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    x, y, rows, _, dials, normal, uniform, *constants = inputs[4:]
+    noise = [v.view(len(rows), v.numel() // len(rows)) for v in (normal, uniform)]
+    return gradients([inputs[0], dials, x[rows], y[rows], *noise], constants)
+
+
+def _move(*inputs: Tensor) -> Sequence[Tensor]:
+    """(*state, rate, report, slope) ↦ (*state, report)."""
+    rate, report, slope = inputs[4:]
+    state, sound = _update(State(*inputs[:4]), slope, rate)
+    return (*state, torch.where(sound, report, torch.nan))
+
+
+def _whole(gradients: tracing.Function) -> tracing.Function:
     """(*state, x, y, rows, rate, dials, normal, uniform, *constants) ↦ (*state, report)."""
+    return lambda *inputs: _move(*inputs[:4], inputs[7], *_slopes(gradients, inputs))
 
-    def step(*inputs: Tensor) -> Sequence[Tensor]:
-        state = State(*inputs[:4])
-        x, y, rows, rate, dials, normal, uniform, *constants = inputs[4:]
-        noise = [v.view(len(rows), v.numel() // len(rows)) for v in (normal, uniform)]
-        report, slope = gradients([state.parameters, dials, x[rows], y[rows], *noise], constants)
-        state, sound = _update(state, slope, rate)
-        return (*state, torch.where(sound, report, torch.nan))
 
-    return step
+def _before_exchange(gradients: tracing.Function) -> tracing.Function:
+    """The same inputs ↦ each member's report and slope in one row, to be sent at once."""
+    return lambda *inputs: [torch.cat(list(_slopes(gradients, inputs)), 1)]
+
+
+def _after_exchange(*inputs: Tensor) -> Sequence[Tensor]:
+    """(*state, rate, reports and slopes) ↦ (*state, report)."""
+    return _move(*inputs[:5], inputs[5][:, :_REPORTED], inputs[5][:, _REPORTED:])
 
 
 def _in_turn(gradient: tracing.Function) -> tracing.Function:
@@ -92,20 +108,46 @@ class Step(NamedTuple):
 
 
 def make_step(
-    gradient: Gradient, inputs: list[Tensor], path: str, on_compile: Callable[[], None]
+    gradient: Gradient,
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
+    exchange: Callable[[Tensor], None] | None = None,
 ) -> Step:
-    """The step on the given path, or on the next best one with a notice that says why."""
+    """The step on the given path, or on the next best one with a notice that says why.
+
+    `exchange` averages a tensor over ranks, in place. No graph can hold that, so it cuts the
+    step in two.
+    """
+    body = _before_exchange if exchange else _whole
+    step = Step(lambda arguments: body(_in_turn(gradient.eager))(*arguments), [], "eager")
     if path != "eager":
         try:
-            return _from_trace(gradient, inputs, path, on_compile)
+            step = _from_trace(body, gradient, inputs, path, on_compile)
         except tracing.TraceError as error:
             notify(f"Training runs in plain Pyro, which is slower, because {error}.")
-    step = _step(_in_turn(gradient.eager))
-    return Step(lambda arguments: step(*arguments), [], "eager")
+    if exchange is None:
+        return step
+    example = [*inputs[:4], inputs[7], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
+    finish = _runner(
+        "update", lambda: tracing.record(_after_exchange, example), example, step.path, on_compile
+    )[0]
+
+    def run(arguments: list[Tensor]) -> Sequence[Tensor]:
+        kept = [*arguments[:4], arguments[7]]
+        (slopes,) = step.run(arguments)
+        exchange(slopes)
+        return finish([*kept, slopes])
+
+    return step._replace(run=run)
 
 
 def _from_trace(
-    gradient: Gradient, inputs: list[Tensor], path: str, on_compile: Callable[[], None]
+    body: Callable[[tracing.Function], tracing.Function],
+    gradient: Gradient,
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
 ) -> Step:
     graph = gradient.trace()
     constants = [constant.contiguous() for constant in graph.constants]
@@ -114,17 +156,32 @@ def _from_trace(
     def build() -> torch.fx.GraphModule:
         members = _at_once if len(inputs[0]) > 1 else _in_turn
         try:
-            return tracing.record(_step(members(gradient.replay(graph))), inputs)
+            return tracing.record(body(members(gradient.replay(graph))), inputs)
         except RuntimeError as error:
             raise tracing.TraceError(str(error).splitlines()[0]) from error
 
+    key = graph.fingerprint() + body.__name__
+    run, path = _runner(key, build, inputs, path, on_compile, any_length=(4, 5))
+    return Step(run, constants, path)
+
+
+def _runner(
+    key: str,
+    build: Callable[[], torch.fx.GraphModule],
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
+    any_length: tuple[int, ...] = (),
+) -> tuple[backends.Runner, str]:
     if path == "compiled" and not backends.has_compiler():
         notify(backends.NO_COMPILER)
     elif path == "compiled":
-        key = graph.fingerprint() + hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        key += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
         try:
-            run = backends.compiled(key, build, inputs, any_length=(4, 5), on_compile=on_compile)
-            return Step(run, constants, "compiled")
+            run = backends.compiled(
+                key, build, inputs, any_length=any_length, on_compile=on_compile
+            )
+            return run, "compiled"
         except backends.CompileError as error:
             notify(f"The step could not be compiled, so training is slower. {error}")
-    return Step(backends.interpreted(build(), inputs), constants, "traced")
+    return backends.interpreted(build(), inputs), "traced"

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
+from zoo.inference.checkpoint import Checkpoint, Trial
 from zoo.inference.held_out import Evidence, cross_fitted
 from zoo.inference.recalibration import Correction, Fold, narrowed, recalibrate
-from zoo.inference.run import Run, Snapshot
+from zoo.inference.run import Run
 
 Rung = dict[str, float]
 
@@ -59,17 +60,7 @@ class Result(NamedTuple):
     correction: Correction
     last_gain: tuple[float, float] | None
     """What the last longer stage added to the score, and its standard error."""
-
-
-class _Trial(NamedTuple):
-    snapshot: Snapshot
-    correction: Correction
-    scores: Tensor
-
-    def gain_over(self, other: "_Trial") -> tuple[float, float]:
-        """The mean difference in score, and its standard error."""
-        gain = (self.scores - other.scores).nan_to_num(0.0, 1e6, -1e6)
-        return float(gain.mean()), float(gain.std(correction=0)) / math.sqrt(len(gain))
+    interrupted: bool = False
 
 
 def _rates(peak: float, steps: int) -> Tensor:
@@ -79,8 +70,12 @@ def _rates(peak: float, steps: int) -> Tensor:
 
 
 class _Tuner:
-    def __init__(self, run: Run, plan: Plan) -> None:
-        self.run, self.plan = run, plan
+    def __init__(self, run: Run, plan: Plan, checkpoint: Checkpoint | None) -> None:
+        self.run, self.plan, self._checkpoint = run, plan, checkpoint
+        self._recalled = checkpoint.resume(run) if checkpoint else []
+        self._best: Trial | None = None
+        self._scored_at = 0
+        self._assessed: tuple[Trial, Result] | None = None
         self.last_gain: tuple[float, float] | None = None
         rows, members = len(run.x), len(run.pairs)
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
@@ -94,20 +89,37 @@ class _Tuner:
             self.folds.append(Fold(run.pairs[index::count], run.x[own], run.y[own]))
             for member in range(index, members, count):
                 training[member] = torch.cat([order[:start], order[end:]])
-        self.first_rows = training[0]
-        run.train_on(training)
+        run.feed.train_on(training)
+        self.first_rows, self._share = training[0], run.feed.counts[0] / run.feed.total
 
-    def stage(self, steps: int, name: str) -> _Trial:
+    def stage(self, steps: int, name: str) -> Trial:
         run = self.run
         run.say(name)
         run.advance(_rates(self.plan.lr, steps))
-        if self.folds:
-            run.members()
-            return _Trial(run.snapshot(), *recalibrate(self.folds))
-        score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
-        return _Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
+        trial = self._recalled.pop(0) if self._recalled else self._score(steps)
+        if self._checkpoint:
+            self._checkpoint.remember(trial, run.steps)
+        if self._best is None or trial.score > self._best.score:
+            self._best = trial
+        self._scored_at = run.steps
+        return trial
 
-    def climb(self, first: int) -> _Trial:
+    def _score(self, steps: int) -> Trial:
+        run = self.run
+        if not self.folds:
+            score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
+            return Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
+        run.members()
+
+        def scored() -> list[Tensor]:
+            correction, scores = recalibrate(self.folds)
+            return [values.cpu() for values in (scores, *correction)]
+
+        # Ranks that rounded differently could choose different stages.
+        scores, *correction = (values.to(run.y.device) for values in run.ranks.first(scored))
+        return Trial(run.snapshot(), Correction(*correction), scores)
+
+    def climb(self, first: int) -> Trial:
         self.run.dials |= self.plan.start
         self.run.warm_up = max(1, first // 4)
         chosen = self.stage(first, "training")
@@ -117,7 +129,7 @@ class _Tuner:
             for rung in ladder:
                 self.run.dials |= rung
                 trials.append(self.stage(first // 2, "tuning"))
-                best = max(trials, key=lambda trial: float(trial.scores.nan_to_num(-1e6).mean()))
+                best = max(trials, key=lambda trial: trial.score)
                 gain, error = trials[-1].gain_over(best)
                 if gain < -0.1 - 3 * error:
                     break
@@ -125,7 +137,7 @@ class _Tuner:
             chosen = next(trial for trial, gain, error in gains if gain >= -min(error / 2, _TIE))
         return chosen
 
-    def lengthen(self, best: _Trial) -> tuple[_Trial, int]:
+    def lengthen(self, best: Trial) -> tuple[Trial, int]:
         """The best trial, and the steps in the stage that gave it."""
         steps = self.plan.stage
         for doubling in range(self.plan.doublings):
@@ -138,31 +150,82 @@ class _Tuner:
                 break
         return best, steps
 
-
-def train(run: Run, plan: Plan) -> Result:
-    """Train the run's members, and leave them up to date but not yet corrected."""
-    tuner = _Tuner(run, plan)
-    if plan.steps is None:
-        best, last = tuner.lengthen(tuner.climb(plan.stage))
-    else:
-        share = 0.65 if tuner.folds else 1.0
-        best = tuner.climb(math.ceil(share * plan.steps * 2 / (plan.rungs + 2)))
-        last = plan.steps - run.steps
-    run.restore(best.snapshot)
-    evidence, correction = None, best.correction
-    if tuner.folds:
+    def assess(self, best: Trial) -> Result:
+        """Go back to this trial, and gather what the held-out rows say of it."""
+        run = self.run
+        run.restore(best.snapshot)
+        if not self.folds:
+            return Result(None, best.correction, self.last_gain)
         run.members()
-        strength = len(tuner.first_rows) / len(run.x) / len(tuner.folds) ** 0.5
-        correction, rows = narrowed(tuner.folds, correction, strength), tuner.first_rows[:2000]
-        evidence = cross_fitted(tuner.folds, (run.x[rows], run.y[rows]))
-        run.train_on([torch.arange(len(run.x))] * len(run.pairs))
-    if last:
-        # With no new rows to learn, a lower rate only has to quieten the optimiser's noise.
-        run.say("finishing")
-        run.advance(_rates(plan.lr, last) if tuner.folds else _rates(plan.lr / 4, 2 * last))
-    _refuse_blow_up(run.history["loss"])
-    run.members()
-    return Result(evidence, correction, tuner.last_gain)
+        strength, rows = self._share / len(self.folds) ** 0.5, self.first_rows[:2000]
+        correction = narrowed(self.folds, best.correction, strength)
+        evidence = cross_fitted(self.folds, (run.x[rows], run.y[rows]))
+        return Result(evidence, correction, self.last_gain)
+
+    def complete(self) -> Result:
+        run, plan = self.run, self.plan
+        if plan.steps is None:
+            best, last = self.lengthen(self.climb(plan.stage))
+        else:
+            share = 0.65 if self.folds else 1.0
+            best = self.climb(math.ceil(share * plan.steps * 2 / (plan.rungs + 2)))
+            last = plan.steps - run.steps
+        result = self.assess(best)
+        if self.folds:
+            self._assessed = best, result
+            run.feed.train_on([torch.arange(len(run.x))] * len(run.pairs))
+        if last:
+            # With no new rows to learn, a lower rate only has to quieten the optimiser's noise.
+            run.say("finishing")
+            run.advance(_rates(plan.lr, last) if self.folds else _rates(plan.lr / 4, 2 * last))
+        _refuse_blow_up(run.history["loss"])
+        self.save()
+        run.members()
+        return result
+
+    def save(self) -> None:
+        if self._checkpoint:
+            self._checkpoint.save(self.run.mark)
+
+    def salvage(self) -> Result:
+        """The best of the finished stages and of the one that was cut short."""
+        run = self.run
+        assert run.mark is not None
+        run.return_to(run.mark)
+        Correction.none(run.y[0]).apply(run.pairs)
+        if self._assessed:  # The last stage has no unseen rows to be scored on.
+            run.restore(self._assessed[0].snapshot)
+            result = self._assessed[1]
+        else:
+            trials = [self._best] if self._best else []
+            if run.steps > self._scored_at:
+                trials.append(self._score(run.steps - self._scored_at))
+            result = self.assess(max(trials, key=lambda trial: trial.score))
+        run.members()
+        return result._replace(interrupted=True)
+
+
+def train(run: Run, plan: Plan, checkpoint: Checkpoint | None = None) -> Result:
+    """Train the run's members, and leave them up to date but not yet corrected.
+
+    Ctrl-C ends training with the best stage so far, once there is a block of steps to keep.
+    """
+    tuner, result = _Tuner(run, plan, checkpoint), None
+    with run.ranks.stopping_together() as check:
+
+        def after_block() -> None:
+            if checkpoint:
+                checkpoint.save(run.mark, if_due=True)
+            check()
+
+        run.after_block = after_block
+        try:
+            result = tuner.complete()
+        except KeyboardInterrupt:
+            if run.mark is None or run.steps < run.mark.steps:
+                raise
+            tuner.save()
+    return result or tuner.salvage()
 
 
 def _refuse_blow_up(loss: Sequence[float]) -> None:

@@ -1,21 +1,26 @@
 """Opening a saved fit."""
 
 import os
-from pathlib import Path
+from typing import Any
 
 from torch import nn
 
 from guides.catalogue import GuideLike
-from zoo.errors import DataError
+from zoo.data import Images
+from zoo.inference import archive
 from zoo.results import storage
+from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
 from zoo.results.record import Record
 from zoo.results.supervised import OutcomeFit
 
 
-def fit_of(record: Record) -> LatentFit | OutcomeFit:
+def fit_of(record: Record) -> Any:
     """The kind of fit that has the methods which make sense for this record."""
-    return LatentFit(record) if record.schema.inputs is None else OutcomeFit(record)
+    if record.schema.inputs is None:
+        return LatentFit(record)
+    pictured = isinstance(record.schema.outcomes, Images)
+    return ConditionalImageFit(record) if pictured else OutcomeFit(record)
 
 
 def load(
@@ -25,12 +30,9 @@ def load(
     encoder: nn.Module | None = None,
     decoder: nn.Module | None = None,
     guide: GuideLike | None = None,
-) -> LatentFit | OutcomeFit:
+) -> Any:
     """Open a fit on the CPU. The file holds no code, so pass any module or guide of your own."""
-    try:
-        content = Path(path).read_bytes()
-    except OSError as error:
-        raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+    content = archive.read("saved fit", path)
     given = {"network": network, "encoder": encoder, "decoder": decoder}
     modules = {option: module for option, module in given.items() if module is not None}
     return fit_of(storage.loads(content, str(path), modules, guide))

@@ -1,34 +1,41 @@
 """A fit as the bytes of one safetensors file. docs/format.md describes it."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
-import safetensors.torch
 import torch
-from safetensors import SafetensorError
 from torch import Tensor, nn
 
 from guides.catalogue import CATALOGUE, Choice, GuideLike
 from zoo.data import Schema
 from zoo.diagnostics import Check
 from zoo.errors import DataError
+from zoo.files import replacing
+from zoo.inference import archive
+from zoo.inference.allocation import Allowance
+from zoo.inference.archive import under
 from zoo.inference.isolation import isolated
 from zoo.inference.pair import Blueprint
+from zoo.inference.ranks import is_first
 from zoo.models import RECIPES
 from zoo.models.program import Layout
 from zoo.results.record import Record
 
-FORMAT, VERSION = "pyro-zoo", 1
+# A size such as an image's height need not show in the number of weights.
+_SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
+
+
+class _Missing(DataError):
+    """The file is sound, but needs code that only the user has."""
 
 
 def dumps(record: Record, include_data: bool) -> bytes:
     blueprint = record.blueprint
     options, modules = blueprint.recipe.options(), blueprint.recipe.modules()
     description = {
-        "format": FORMAT,
-        "version": VERSION,
         "model": next(k for k, kind in RECIPES.items() if isinstance(blueprint.recipe, kind)),
         "options": {k: v for k, v in options.items() if k not in modules},
         "modules": list(modules),
@@ -42,22 +49,21 @@ def dumps(record: Record, include_data: bool) -> bytes:
         "convergence": asdict(record.convergence),
         "held_out": [asdict(check) for check in record.held_out],
     }
-    text = bytearray(json.dumps(description).encode())
-    tensors = {"description": torch.frombuffer(text, dtype=torch.uint8)}
-    tensors |= {f"history/{k}": torch.as_tensor(v) for k, v in record.history.items()}
+    tensors = {f"history/{k}": torch.as_tensor(v) for k, v in record.history.items()}
     for index, pair in enumerate(record.members):
         tensors |= {f"member{index}/{k}": v for k, v in pair.state_dict().items()}
     if include_data:
         if record.data is None:
             raise DataError("This fit was loaded without its data, so it has none to include.")
         tensors["data/x"], tensors["data/y"] = record.data
-    # Copies, because safetensors refuses tensors that share memory, as tied weights do.
-    return safetensors.torch.save(
-        {
-            k: v.detach().cpu().clone(memory_format=torch.contiguous_format)
-            for k, v in tensors.items()
-        }
-    )
+    return archive.pack("saved fit", description, tensors)
+
+
+def save(record: Record, path: str | os.PathLike[str], include_data: bool) -> None:
+    """Every rank holds the same fit, so only the first writes it."""
+    if is_first():
+        with replacing(path) as scratch:
+            scratch.write_bytes(dumps(record, include_data))
 
 
 def _plain_options(choice: Choice) -> dict[str, Any] | None:
@@ -74,29 +80,33 @@ def loads(content: bytes, name: str, modules: Any, guide: GuideLike | None) -> R
     """`modules` holds the user's own modules by the name of their option."""
     if not isinstance(modules, Mapping):
         modules = {} if modules is None else {"network": modules}
-    try:
-        tensors = safetensors.torch.load(content)
-        description = json.loads(tensors["description"].numpy().tobytes())
-        version = int(description["version"]) if description["format"] == FORMAT else 0
-    except (SafetensorError, KeyError, TypeError, ValueError):
-        version = 0
-    if version < 1:
-        raise DataError(f"{name} is not a saved fit, or it is incomplete. Save the fit again.")
-    if version > VERSION:
-        raise DataError(
-            f"{name} is in format {version}, and this pyro-zoo reads up to {VERSION}. Upgrade it."
-        )
+    description, tensors = archive.unpack("saved fit", content, name)
     try:
         return _rebuild(description, tensors, modules, guide)
-    except DataError:
+    except _Missing:
         raise
-    except (KeyError, TypeError, ValueError, RuntimeError, AssertionError) as error:
+    except Exception as error:  # The description may hold anything, and so may fail anywhere.
         cause = "does not match what was passed" if modules or guide else "is damaged"
         raise DataError(f"{name} {cause}: {' '.join(str(error).split())[:300]}") from error
 
 
-def _under(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    return {k.removeprefix(prefix): v for k, v in tensors.items() if k.startswith(prefix)}
+def _largest(stored: Any) -> int:
+    """The largest whole number at any depth."""
+    if isinstance(stored, dict | list):
+        return max(
+            map(_largest, stored.values() if isinstance(stored, dict) else stored), default=0
+        )
+    return abs(stored) if isinstance(stored, int) else 0
+
+
+def _allowance(stored: dict[str, Any], tensors: dict[str, Tensor], own: int) -> Allowance:
+    """What building one member may allocate, in proportion to what the file really holds."""
+    held = own + sum(tensor.numel() for tensor in under("member0/", tensors).values())
+    refusal = "it declares sizes far beyond the values that it holds"
+    sizes = [stored["options"], stored["guide_options"], stored["layout"] | {"rows": 0}]
+    if _largest(sizes) > held + _SPARE_SIZE:
+        raise ValueError(refusal)
+    return Allowance(32 * held + _SPARE_VALUES, ValueError(refusal))
 
 
 def _tuples(stored: Any) -> Any:
@@ -115,31 +125,34 @@ def _rebuild(
     options = _tuples(stored["options"])
     if set(stored["modules"]) - modules.keys():
         wanted = ", ".join(f"{option}=..." for option in stored["modules"])
-        raise DataError(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
+        raise _Missing(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
     options |= {option: modules[option] for option in stored["modules"]}
     if stored["guide_options"] is not None:
         choice = Choice(CATALOGUE[stored["guide"]].family, stored["guide_options"])
     elif guide is None:
-        raise DataError(
+        raise _Missing(
             f"This fit has a guide of your own, {stored['guide']}. "
             "Pass it: zoo.load(path, guide=...)."
         )
     else:
         choice = Choice.of(guide)
+    own = sum(v.numel() for module in modules.values() for v in module.state_dict().values())
     recipe, layout = RECIPES[stored["model"]](**options), Layout(**_tuples(stored["layout"]))
     blueprint = Blueprint(recipe, layout, choice, stored["learn_prior"])
     members = []
+    if stored["members"] < 1:
+        raise ValueError("it has no members")
     for index in range(stored["members"]):
-        with isolated(0):
+        with isolated(0), _allowance(stored, tensors, own):
             (pair,) = blueprint.build()
-        pair.load_state_dict(_under(f"member{index}/", tensors))
+        pair.load_state_dict(under(f"member{index}/", tensors))
         members.append(pair)
     return Record(
         Schema.from_dict(stored["schema"]),
         blueprint,
         members,
         _tuples(stored["settings"]),
-        {name: values.numpy() for name, values in _under("history/", tensors).items()},
+        {name: values.numpy() for name, values in under("history/", tensors).items()},
         Check(**stored["convergence"]),
         [Check(**check) for check in stored["held_out"]],
         (tensors["data/x"], tensors["data/y"]) if "data/x" in tensors else None,
