@@ -57,8 +57,26 @@ def describe(
         gaps=bool(values.isnan().any()),
         continuous=continuous_columns(x),
         integer_inputs=not x.is_floating_point(),
+        input_units=_input_units(schema.inputs),
+        locations=_locations(recipe, schema.inputs),
     )
     return schema, layout, x, values
+
+
+def _input_units(codec: Any) -> tuple[float, ...]:
+    if isinstance(codec, Table):
+        numbers = [column.scale for column in codec.columns if column.kind != "category"]
+        return (*numbers, *[1.0] * (codec.feature_shape[0] - len(numbers)))
+    return tuple(scales(codec).tolist()) if isinstance(codec, Images) else ()
+
+
+def _locations(recipe: Recipe, codec: Any) -> tuple[float, ...]:
+    if recipe.locations is None:
+        return ()
+    try:
+        return tuple(codec.features(recipe.locations).ravel().tolist())
+    except DataError as error:
+        raise DataError(f"The inducing locations must be rows like the data's. {error}") from error
 
 
 def _for_network(

@@ -35,6 +35,10 @@ class Layout:
     continuous: tuple[int, ...] = ()
     """The inputs that take more than two values."""
     integer_inputs: bool = False
+    input_units: tuple[float, ...] = ()
+    """As `units`, for each input. Empty if they are all one."""
+    locations: tuple[float, ...] = ()
+    """The recipe's `locations` as the model takes them, row after row."""
 
     def example(self) -> tuple[Tensor, Tensor]:
         """Two rows of the right shape and type, for a guide's first call."""

@@ -67,6 +67,11 @@ class Recipe:
         """Whether a table's numbers get a warped likelihood where they do not look Normal."""
         return False
 
+    @property
+    def locations(self) -> Any:
+        """Rows of inputs, in the user's form, that are an option of the model."""
+        return None
+
     def modules(self) -> dict[str, nn.Module]:
         """The options that are the user's own modules, which a saved fit cannot hold."""
         return {k: v for k, v in self.options().items() if isinstance(v, nn.Module)}
