@@ -43,6 +43,8 @@ _RECIPE: dict[str, dict[str, Any]] = {
     "--layers": {"type": int, "metavar": "N", "help": "Layers of a Gaussian process."},
     "--inducing": {"type": int, "metavar": "N", "help": "Inducing points in each layer."},
     "--kernel": {"multiple": True, "metavar": "NAME", "help": "Repeat it for a sum of kernels."},
+    "--lengthscale": {"type": float, "metavar": "X", "help": "Fix the kernel's lengthscale."},
+    "--variance": {"type": float, "metavar": "X", "help": "Fix the kernel's variance."},
     "--lags": {"type": int, "metavar": "N", "help": "Past steps that a recurrent model sees."},
 }
 

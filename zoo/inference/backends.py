@@ -1,6 +1,7 @@
 """Two ways to run a traced step: compiled to machine code and cached, or interpreted."""
 
 import hashlib
+import logging
 import os
 import platform
 import shutil
@@ -143,7 +144,16 @@ def _compile(
         warnings.simplefilter("ignore")
         program = torch.export.export(module, examples, dynamic_shapes=shapes)
         program = program.run_decompositions(_THIN_PRODUCTS)
-        aoti_compile_and_package(program, package_path=str(path), inductor_configs=dict(_OPTIONS))
+        # It warns of each operation, such as a Cholesky factor, that it leaves to torch.
+        logger = logging.getLogger("torch._inductor.ir")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            aoti_compile_and_package(
+                program, package_path=str(path), inductor_configs=dict(_OPTIONS)
+            )
+        finally:
+            logger.setLevel(level)
 
 
 def _load(path: Path, device: torch.device) -> Runner:

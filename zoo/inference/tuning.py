@@ -9,7 +9,7 @@ Training is a series of stages, each with a learning rate that falls to zero:
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,7 +69,7 @@ def _rates(peak: float, steps: int) -> Tensor:
     return peak * (along / 0.02).clamp(max=1) * (1 + torch.cos(math.pi * along)) / 2
 
 
-class _Tuner:
+class Tuner:
     def __init__(self, run: Run, plan: Plan, checkpoint: Checkpoint | None) -> None:
         self.run, self.plan, self._checkpoint = run, plan, checkpoint
         self._recalled = checkpoint.resume(run) if checkpoint else []
@@ -96,7 +96,7 @@ class _Tuner:
         run = self.run
         run.say(name)
         run.advance(_rates(self.plan.lr, steps))
-        trial = self._recalled.pop(0) if self._recalled else self._score(steps)
+        trial = self._recalled.pop(0) if self._recalled else self.score(steps)
         if self._checkpoint:
             self._checkpoint.remember(trial, run.steps)
         if self._best is None or trial.score > self._best.score:
@@ -104,7 +104,7 @@ class _Tuner:
         self._scored_at = run.steps
         return trial
 
-    def _score(self, steps: int) -> Trial:
+    def score(self, steps: int) -> Trial:
         run = self.run
         if not self.folds:
             score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
@@ -192,25 +192,27 @@ class _Tuner:
         run = self.run
         assert run.mark is not None
         run.return_to(run.mark)
-        Correction.none(run.y[0]).apply(run.pairs)
+        Correction.none(run.y.flatten(0, -2)[0]).apply(run.pairs)
         if self._assessed:  # The last stage has no unseen rows to be scored on.
             run.restore(self._assessed[0].snapshot)
             result = self._assessed[1]
         else:
             trials = [self._best] if self._best else []
             if run.steps > self._scored_at:
-                trials.append(self._score(run.steps - self._scored_at))
+                trials.append(self.score(run.steps - self._scored_at))
             result = self.assess(max(trials, key=lambda trial: trial.score))
         run.members()
         return result._replace(interrupted=True)
 
 
-def train(run: Run, plan: Plan, checkpoint: Checkpoint | None = None) -> Result:
+def train(
+    run: Run, plan: Plan, checkpoint: Checkpoint | None = None, kind: Callable[..., Tuner] = Tuner
+) -> Result:
     """Train the run's members, and leave them up to date but not yet corrected.
 
     Ctrl-C ends training with the best stage so far, once there is a block of steps to keep.
     """
-    tuner, result = _Tuner(run, plan, checkpoint), None
+    tuner, result = kind(run, plan, checkpoint), None
     with run.ranks.stopping_together() as check:
 
         def after_block() -> None:
