@@ -56,7 +56,8 @@ def terms(model: Any, guide: Any, x: Tensor, y: Tensor, beta: Tensor | float = 1
     if weighted:
         bound, kl[True] = (part.sum() for part in p.nodes["_RETURN"]["value"])
         likelihood = bound + beta * kl[True]
-    return Terms(likelihood / len(x), kl[True] / len(x), kl[False])
+    rows = len(x) * model.overlap
+    return Terms(likelihood / rows, kl[True] / rows, kl[False])
 
 
 def _samples(trace: Any) -> dict[str, dict[str, Any]]:

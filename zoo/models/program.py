@@ -35,10 +35,15 @@ class Layout:
     continuous: tuple[int, ...] = ()
     """The inputs that take more than two values."""
     integer_inputs: bool = False
+<<<<<<< ours
     input_units: tuple[float, ...] = ()
     """As `units`, for each input. Empty if they are all one."""
     locations: tuple[float, ...] = ()
     """The recipe's `locations` as the model takes them, row after row."""
+=======
+    lengths: tuple[int, ...] = ()
+    """The steps in each sequence, if the rows are sequences laid end to end."""
+>>>>>>> theirs
 
     def example(self) -> tuple[Tensor, Tensor]:
         """Two rows of the right shape and type, for a guide's first call."""
@@ -72,6 +77,8 @@ class Program(PyroModule):
     """The size of each row's latent."""
     beta = 1.0
     """The weight on each row's KL."""
+    overlap = 1
+    """How many of the rows that `as_rows` makes hold each observation."""
     importance_samples = 1
     """Above one, training calls the model's `importance_bound` in place of `forward`."""
 
@@ -93,6 +100,10 @@ class Program(PyroModule):
 
     def habits(self) -> Habits:
         return Habits()
+
+    def as_rows(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The encoded training data as the rows that batches are drawn from."""
+        return x, y
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """Set the constants and starting values that come from the training rows."""
