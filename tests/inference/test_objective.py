@@ -4,8 +4,8 @@ from pyro import poutine
 
 import guides
 import zoo
+from zoo.inference.feeds import Batches
 from zoo.inference.objective import terms
-from zoo.inference.run import Batches
 
 
 def test_minibatch_objectives_average_to_the_full_one():

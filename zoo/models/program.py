@@ -35,15 +35,12 @@ class Layout:
     continuous: tuple[int, ...] = ()
     """The inputs that take more than two values."""
     integer_inputs: bool = False
-<<<<<<< ours
     input_units: tuple[float, ...] = ()
     """As `units`, for each input. Empty if they are all one."""
     locations: tuple[float, ...] = ()
     """The recipe's `locations` as the model takes them, row after row."""
-=======
     lengths: tuple[int, ...] = ()
     """The steps in each sequence, if the rows are sequences laid end to end."""
->>>>>>> theirs
 
     def example(self) -> tuple[Tensor, Tensor]:
         """Two rows of the right shape and type, for a guide's first call."""
