@@ -73,38 +73,7 @@ class OutcomeFit(Fit):
         """
         require_one_of("weights", weights, ("draws", "mean"))
         posterior = self._posterior(draws, seed, mean_weights=weights == "mean")
-        x, values = (t.to(posterior.device) for t in self._rows(data, y))
-        counts = self.model.layout.classes
-        labelled = [column for column, count in enumerate(counts) if count]
-
-        def measure(mixture: Mixture, rows: slice) -> torch.Tensor:
-            own = values[rows]
-            parts = [mixture.log_prob(own)[:, None]]
-            parts += [mixture.class_probs(column).mean(0) for column in labelled]
-            if not all(counts):
-                parts += [mixture.moments()[0] - own, mixture.crps(own), mixture.covers(own, 0.9)]
-            return torch.cat([part.double() for part in parts], 1)
-
-        ends = np.cumsum([1, *(counts[column] for column in labelled)])
-        density, *probs, rest = np.split(posterior.over_rows(measure, x).cpu().numpy(), ends, 1)
-        result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(posterior.layout, values))}
-        known = ~values.isnan().cpu().numpy()
-        if (cells := known & (np.array(counts) == 0)).any():
-            error, crps, covered = np.split(rest, 3, 1)
-            unit = scales(self._outcomes)
-            result["rmse"] = np.sqrt(np.mean((error * unit)[cells] ** 2))
-            result["crps"] = np.mean((crps * unit)[cells])
-            result["coverage_90"] = np.mean(covered[cells])
-        pairs = [
-            (own[known[:, column]], values[known[:, column], column].long().cpu().numpy())
-            for column, own in zip(labelled, probs, strict=True)
-            if known[:, column].any()
-        ]
-        if pairs:
-            result["accuracy"] = np.mean([np.mean(p.argmax(1) == codes) for p, codes in pairs])
-            result["brier"] = np.mean([scores.brier(*pair) for pair in pairs])
-            result["ece"] = np.mean([scores.expected_calibration_error(*pair) for pair in pairs])
-        return {name: float(value) for name, value in result.items()}
+        return scores_of(posterior, *self._rows(data, y), self._outcomes)
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:
         """`n` outcomes for the inputs in `given`, which is one row or `n` rows."""
@@ -143,3 +112,41 @@ class OutcomeFit(Fit):
         mean, low, high = (v.reshape(len(x), -1) for v in (prediction.mean, *prediction.interval()))
         names = [outcomes.names[i] for i in numeric]
         return plots.predicted_against_observed(observed, mean, low, high, names=names)
+
+
+def scores_of(
+    posterior: Posterior, x: torch.Tensor, values: torch.Tensor, outcomes: Table
+) -> dict[str, float]:
+    """See `OutcomeFit.evaluate`."""
+    x, values = x.to(posterior.device), values.to(posterior.device)
+    counts = posterior.layout.classes
+    labelled = [column for column, count in enumerate(counts) if count]
+
+    def measure(mixture: Mixture, rows: slice) -> torch.Tensor:
+        own = values[rows]
+        parts = [mixture.log_prob(own)[:, None]]
+        parts += [mixture.class_probs(column).mean(0) for column in labelled]
+        if not all(counts):
+            parts += [mixture.moments()[0] - own, mixture.crps(own), mixture.covers(own, 0.9)]
+        return torch.cat([part.double() for part in parts], 1)
+
+    ends = np.cumsum([1, *(counts[column] for column in labelled)])
+    density, *probs, rest = np.split(posterior.over_rows(measure, x).cpu().numpy(), ends, 1)
+    result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(posterior.layout, values))}
+    known = ~values.isnan().cpu().numpy()
+    if (cells := known & (np.array(counts) == 0)).any():
+        error, crps, covered = np.split(rest, 3, 1)
+        unit = scales(outcomes)
+        result["rmse"] = np.sqrt(np.mean((error * unit)[cells] ** 2))
+        result["crps"] = np.mean((crps * unit)[cells])
+        result["coverage_90"] = np.mean(covered[cells])
+    pairs = [
+        (own[known[:, column]], values[known[:, column], column].long().cpu().numpy())
+        for column, own in zip(labelled, probs, strict=True)
+        if known[:, column].any()
+    ]
+    if pairs:
+        result["accuracy"] = np.mean([np.mean(p.argmax(1) == codes) for p, codes in pairs])
+        result["brier"] = np.mean([scores.brier(*pair) for pair in pairs])
+        result["ece"] = np.mean([scores.expected_calibration_error(*pair) for pair in pairs])
+    return {name: float(value) for name, value in result.items()}
