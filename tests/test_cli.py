@@ -15,6 +15,7 @@ from PIL import Image
 import guides
 import zoo
 from zoo.cli import main
+from zoo.cli.wording import as_flags
 
 QUICK = "--steps 5 --members 1 --no-compile"
 
@@ -166,3 +167,21 @@ def test_demo_writes_its_pictures(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run("demo --steps 5").stdout.count("Diagnosis:") == 2
     assert {path.name for path in Path("zoo-demo").iterdir()} == {"predictions.png", "digits.png"}
+
+
+@pytest.mark.parametrize(
+    ("python", "flags"),
+    [
+        ('Say zoo.read(path, decimal=".") or decimal=",".', "Say --decimal . or --decimal ,."),
+        ("zoo.read(path, dayfirst=True) or dayfirst=False.", "--dayfirst or --monthfirst."),
+        ('zoo.read(path, header=False), header=3, sep=";"', "--header none, --header 3, --sep ';'"),
+        ("zoo.read(path, size=(28, 20)) resizes", "--size 28,20 resizes"),
+        ("in zoo.read(path, missing=[...]). Or sheet=.", "in --missing. Or --sheet."),
+        ("give types={'Body Mass': 'date'}.", "give --type 'Body Mass=date'."),
+        ('types={name: "number" or "date"}.', "--type COL=number or date."),
+        ("The fit's `kl_weight` isn't `draws`", "The fit's --kl-weight isn't `draws`"),
+        ("Column 'seed=1' has 'lr=2'", "Column 'seed=1' has 'lr=2'"),
+    ],
+)
+def test_messages_name_flags(python, flags):
+    assert as_flags(python) == flags

@@ -154,3 +154,14 @@ def test_whole_number_labels_of_modelled_images_are_classes():
     np.testing.assert_array_equal(schema.inputs.features(inputs)[:3], np.eye(3))
     angles = prepare(np.linspace(0, 1, 30), images, latent=True)[0]
     assert angles.inputs.columns[0].kind == "number"
+
+
+@pytest.mark.parametrize("numbers", [[45292, 45293.5, 45366], [20240101, 20240102, 20240315]])
+def test_dates_saved_as_numbers_get_a_notice_and_can_be_declared(numbers):
+    frame = pd.DataFrame({"Order Date": numbers, "salary": numbers, "y": [1.5, 2.5, 4.0]})
+    with pytest.warns(Notice, match="'Order Date'.*would be 2024-01-01") as said:
+        prepare(frame, target="y")
+    assert len(said) == 1
+    column = prepare(frame, target="y", types={"Order Date": "date"})[0].inputs.columns[0]
+    ends = pd.to_datetime([column.low, column.high], unit="s")
+    assert ends.tolist() == [pd.Timestamp("2024-01-01"), pd.Timestamp("2024-03-15")]

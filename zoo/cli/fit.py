@@ -64,6 +64,7 @@ _RECIPE: dict[str, dict[str, Any]] = {
     metavar="COL=KIND",
     help="Treat a column as a number, category or date. Repeatable.",
 )
+@option("--standardize/--no-standardize", default=None, help="Whether to rescale numbers.")
 @flags(_RECIPE)
 @option("--steps", type=int, metavar="N", help="Training steps. Unset, it stops by itself.")
 @option("--batch-size", type=int, metavar="N", help="Rows per step.")
@@ -92,6 +93,7 @@ def fit(
         check_writable(output)
     else:  # Under torchrun, rank 0 speaks for all.
         warnings.simplefilter("ignore", Notice)
+    from zoo.cli.wording import as_flags
     from zoo.inference.ranks import is_first
 
     recipe = _recipe(model, take(options, names(_RECIPE)))
@@ -107,7 +109,7 @@ def fit(
         result.save(output)
         diagnosis = result.diagnose()
         if not (quiet and diagnosis.ok):
-            click.echo(diagnosis, err=True)
+            click.echo(as_flags(str(diagnosis)), err=True)
     if result.settings.get("interrupted"):
         raise SystemExit(130)
 

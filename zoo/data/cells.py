@@ -9,16 +9,16 @@ import pandas as pd
 from zoo.data import numerals
 from zoo.data.dates import is_date, to_dates
 from zoo.data.messages import cell, notify
-from zoo.data.spelling import GAPS, is_blank, tidy, unescape
+from zoo.data.spelling import GAPS, all_tidy, blanks, tidy, unescape
 from zoo.errors import DataError
 
 
 def present(series: pd.Series) -> pd.Series:
     """As tidy text, the cells that are no gap by the spellings of numbers and dates."""
     series = series.dropna()
-    texts = [tidy(str(value)) for value in series.tolist()]
-    kept = np.array([not is_blank(text) for text in texts], dtype=bool)
-    return pd.Series(texts, series.index, dtype=object, name=series.name)[kept]
+    cells = all_tidy(map(str, series.tolist()))
+    texts, gaps = pd.Series(cells, series.index, dtype=object, name=series.name), blanks(cells)
+    return texts[~texts.isin(gaps)] if gaps else texts
 
 
 def as_labels(texts: pd.Series, gaps: Collection[str] = GAPS) -> pd.Series:
@@ -69,7 +69,7 @@ def typed(
 ) -> pd.DataFrame:
     """Type each column that is not `verbatim`. `sep` is None for a worksheet."""
     if missing:
-        frame = frame.mask(frame.map(tidy).isin(missing))
+        frame = frame.mask(frame.apply(all_tidy).isin(missing))
     cells = {name: present(frame[name]) for name in frame.columns}
     found = {name: numerals.readings(texts) for name, texts in cells.items()}
     # A worksheet's own numbers carry a point whatever the mark of those typed as text.

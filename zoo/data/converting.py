@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.data.cells import present
-from zoo.data.dates import to_dates
+from zoo.data.dates import spelled_out, to_dates
 from zoo.data.messages import cell, notify
 from zoo.data.numerals import to_numbers
 from zoo.data.spelling import Label, label
@@ -63,11 +63,7 @@ def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
         truth = {"true": "1", "false": "0"}
         parsed = pd.Series(to_numbers(texts.map(lambda text: truth.get(text.lower(), text))))
     else:
-        # A column declared to be dates may hold years or 20240131.
-        spelled = texts.replace(r"^(\d{4})(?:\.0)?$", r"\1-01-01", regex=True)
-        parsed = to_dates(
-            spelled.replace(r"^(\d{4})(\d\d)(\d\d)(?:\.0)?$", r"\1-\2-\3", regex=True)
-        )
+        parsed = to_dates(texts.map({text: spelled_out(text) for text in texts.unique()}))
     if (stray := parsed.isna()).any():
         found = f"{cell(texts, stray)}, which is not a {kind}"
         if not lenient or stray.all():

@@ -1,6 +1,7 @@
 """Text to dates, and dates to seconds since 1970 on their own wall clock and back."""
 
 import re
+from datetime import datetime, timedelta
 from typing import Any
 
 import numpy as np
@@ -30,6 +31,15 @@ _ZONED = re.compile(r":\d\d.*(?:Z|UTC|[-+][\d:]{2,5})$")
 
 def is_date(text: str) -> bool:
     return bool(_CLEAR.fullmatch(text) or _YEAR_LAST.fullmatch(text))
+
+
+def spelled_out(text: str) -> str:
+    """A number among dates is a year, 20240131, or a spreadsheet's count of days."""
+    if re.fullmatch(r"\d{5}(\.\d+)?", text):
+        return str(datetime(1899, 12, 30) + timedelta(seconds=round(float(text) * DAY)))
+    if match := re.fullmatch(r"(\d{4})(?:(\d\d)(\d\d))?(?:\.0)?", text):
+        return "-".join(match.groups("01"))
+    return text
 
 
 def _year_first(text: str, dayfirst: bool) -> str | None:

@@ -120,6 +120,7 @@ def describe_table(
             numbered.append(name)
         if inferred:
             kinds.notice_twins(column)
+            kinds.notice_numbered_dates(column)
         converted[name], columns[name] = series, column
     if len(numbered) < len(columns):
         faults |= dict.fromkeys(numbered, "identifier")

@@ -8,7 +8,7 @@ import pandas as pd
 from zoo.data.cells import present
 from zoo.data.column import Column, Kind
 from zoo.data.converting import convert, counts, floats, natural
-from zoo.data.dates import is_date, to_dates
+from zoo.data.dates import is_date, spelled_out, to_dates
 from zoo.data.messages import listing, notify
 from zoo.data.numerals import is_code, readings
 from zoo.data.spelling import Label, meaning
@@ -20,6 +20,9 @@ _IDENTIFIER = re.compile(
     r"(?i:(.*[\W_])?(id|uuid)|id[\W_].*|index|idx|row|unnamed: \d+"
     r"|(row|sample|record|serial|case|customer|order|account|invoice)[\W_]*(number|num|no|nr)\.?)"
     r"|.*[a-z](Id|ID)"
+)
+_DATED = re.compile(
+    r"(?i:(?<![a-z])(date|datetime|datum|fecha|day|dob|time(stamp)?)(?![a-z]))|[a-z]Date|_(at|on)$"
 )
 
 
@@ -105,6 +108,18 @@ def notice_twins(column: Column) -> None:
                 "classes. If they are the same, spell them alike."
             )
             return
+
+
+def notice_numbered_dates(column: Column) -> None:
+    """Point out dates that a spreadsheet wrote as numbers. Other programs count from other days."""
+    serial = column.low >= 10_000 and column.high < 80_000
+    joined = column.whole and column.low >= 1900_01_01 and column.high < 2100_01_01
+    if column.kind == "number" and (serial or joined) and _DATED.search(column.name):
+        first = spelled_out(f"{column.low:.0f}")[:10]
+        notify(
+            f"Column {column.name!r} is treated as a number, but may hold dates: {column.low:.0f} "
+            f"would be {first}. If so, give types={{{column.name!r}: 'date'}}."
+        )
 
 
 def is_constant(column: Column) -> bool:

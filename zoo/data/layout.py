@@ -86,11 +86,17 @@ def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.Da
             if len(row) < needed or _filled(row[width:]):
                 raise DataError(
                     f"Line {n} has {len(row)} cells where the header has {width}. Quote cells "
-                    "that hold the separator, or give zoo.read the right sep=, header= (its "
+                    "that hold the separator, or give the right sep=, header= (its "
                     "line) or footer= (rows to skip at the end)."
                 )
             grid[n] = (row + [""] * width)[:width]
-    frame = pd.DataFrame([grid[n] for n in lines], pd.Index(lines, name=LINE), dtype=object)
-    kept = [at for at in range(width) if names[at].strip() or "".join(frame[at]).strip()]
+    # Made afresh, a column's cells lie together in memory, and each later pass is much quicker.
+    columns: list[list[str]] = [[] for _ in names]
+    for first in range(0, len(lines), 1000):
+        rows = (grid[n] for n in lines[first : first + 1000])
+        for column, cells in zip(columns, zip(*rows, strict=True), strict=True):
+            column += "\0".join(cells).split("\0")
+    kept = [at for at in range(width) if names[at].strip() or "".join(columns[at]).strip()]
+    frame = pd.DataFrame({at: columns[at] for at in kept}, pd.Index(lines, name=LINE), dtype=object)
     titles = [unescape(tidy(names[at])) or f"Unnamed: {at}" for at in kept]
-    return frame[kept].set_axis(titles, axis=1)
+    return frame.set_axis(titles, axis=1)

@@ -24,6 +24,7 @@ _PLAIN = {
 }
 # Accountants' negatives. Without a mark, "(1)" and "2-" are more likely labels.
 _OWED = re.compile(r"^\((\d+[.,][\d.,]+)\)$|^(\d+[.,][\d.,]+)-$")
+_DIGITS = str.maketrans("", "", "-+.0123456789eE")
 _UNIT = re.compile(r"[$€£¥₹%]")
 
 
@@ -49,9 +50,9 @@ def readings(texts: pd.Series) -> dict[str, np.ndarray]:
     """The cells' values under each decimal mark that explains the most of them."""
     cells = texts.tolist()
     joined = "".join(cells)
-    if re.fullmatch(r"[-+.0-9eE]*", joined):
+    if not joined.translate(_DIGITS):
         try:
-            plain = np.array(cells, dtype=float)
+            plain = np.fromiter(map(float, cells), float, len(cells))
         except ValueError:
             pass
         else:
@@ -66,7 +67,7 @@ def readings(texts: pd.Series) -> dict[str, np.ndarray]:
     found = {}
     for mark in _GRAMMARS:
         values = {text: number(text, mark) for text in distinct}
-        found[mark] = np.array([values[text] for text in cells], dtype=float)
+        found[mark] = np.fromiter(map(values.__getitem__, cells), float, len(cells))
     fewest = min(np.isnan(values).sum() for values in found.values())
     return {mark: values for mark, values in found.items() if np.isnan(values).sum() == fewest}
 

@@ -28,6 +28,19 @@ def tidy(text: str) -> str:
     return unicodedata.normalize("NFC", text.strip())
 
 
+def all_tidy(texts: Iterable[str]) -> list[str]:
+    """`tidy` for a whole column, with no Python call for each cell where that can be spared."""
+    stripped = list(map(str.strip, texts))
+    return stripped if "".join(stripped).isascii() else list(map(tidy, stripped))
+
+
+def blanks(texts: list[str]) -> set[str]:
+    """Those of the texts that are blank."""
+    if (joined := "".join(texts)) == joined.lower():
+        return _BLANKS.intersection(texts)
+    return set(filter(is_blank, set(texts)))
+
+
 def is_blank(text: str) -> bool:
     """Whether `text` spells a gap in a column of numbers or dates."""
     return text.lower() in _BLANKS
