@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from guides.catalogue import Choice, GuideLike
 from guides.laplace import GaussNewtonLaplace
-from zoo import columns
+from zoo import columns, sampling
 from zoo.data.messages import notify
 from zoo.errors import DataError
 from zoo.files import check_writable
@@ -30,7 +30,7 @@ from zoo.inference.tuning import Plan, Result, train
 from zoo.models.recipe import Recipe, require
 from zoo.results.loading import fit_of
 from zoo.results.record import Record
-from zoo.results.verdicts import convergence, judge
+from zoo.results.verdicts import convergence, examined
 from zoo.streaming import Rows, Stream
 
 MOST_PARAMETERS = MEMORY_LIMIT // 40
@@ -63,6 +63,7 @@ def fit(
 
     model: a recipe, such as `zoo.BNN()` or `zoo.VAE(latent=8)`.
     guide: one of `guides.names()`, a guide class, a `functools.partial` of one, or "auto".
+        "nuts" samples a small BNN: `members` chains of `steps` draws each.
     data: an array, a tensor, a pandas or Polars frame, or a path.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
@@ -85,13 +86,17 @@ def fit(
             f"model must be a recipe such as zoo.BNN() or zoo.VAE(), not {model!r}. Give a module "
             "as zoo.BNN(network=module), and train a Pyro model of your own with zoo.SVI."
         )
-    choice = Choice.of(model.guide if guide == "auto" else guide)
     options = Options(steps, batch_size, lr, kl_weight, members, validation, seed, device, compile)
     where, seed, ranks = options.where(), int(seed), Ranks.join()
     if checkpoint is not None and ranks.rank == 0:
         require("checkpoint", checkpoint, isinstance(checkpoint, str | os.PathLike), "a path")
         check_writable(checkpoint)
     reading = {"target": target, "drop": drop, "types": types, "standardize": standardize}
+    if guide == "nuts":
+        if checkpoint is not None or ranks.size > 1:
+            raise DataError("nuts runs in one process, with no checkpoint. For those, use a guide.")
+        return fit_of(sampling.sample(model, data, y, options, progress, **reading))
+    choice = Choice.of(model.guide if guide == "auto" else guide)
     with ExitStack() as closing:
         with isolated(seed):
             if stream := Stream.of(data, y, ranks):
@@ -201,10 +206,9 @@ def _judged(
         )
         verdict = replace(verdict, passed=False, message=message)
         notify(message)
-    verdicts, data = (verdict, judge(result.evidence)), (rows.x, rows.y)
-    return fit_of(
-        Record(rows.schema, blueprint, list(run.pairs), settings, history, *verdicts, data)
-    )
+    members, data = list(run.pairs), (rows.x, rows.y)
+    record = Record(rows.schema, blueprint, members, settings, history, verdict, [], data)
+    return fit_of(examined(record, result.evidence))
 
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:

@@ -16,6 +16,7 @@ def list_choices() -> None:
     sections = {
         "Models": models,
         "Guides": {name: guides.describe(name) for name in guides.names()},
+        "In place of a guide": {"nuts": "Pyro's No-U-Turn sampler: a yardstick for a small BNN"},
     }
     page = click.get_current_context().make_formatter()
     for title, rows in sections.items():

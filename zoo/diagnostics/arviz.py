@@ -28,17 +28,21 @@ def container(
     groups: Mapping[str, Mapping[str, np.ndarray]],
     dims: Mapping[str, list[str]],
     coords: Mapping[str, Sequence[Any]],
+    chains: int = 1,
 ) -> Any:
-    """An `InferenceData` (0.23) or a `DataTree` (1.x) with one chain; empty groups are left out.
+    """An `InferenceData` (0.23) or a `DataTree` (1.x). Empty groups are left out.
 
-    Outside `observed_data` and `constant_data`, arrays have a leading axis of draws. `dims` names
-    a variable's other axes, and `coords` labels them.
+    Outside `observed_data` and `constant_data`, arrays have a leading axis of draws, one chain
+    after another. The prior has one chain. `dims` names a variable's other axes, and `coords`
+    labels them.
     """
+
+    def shaped(group: str, values: np.ndarray) -> np.ndarray:
+        count = 1 if group.startswith("prior") else chains
+        return values if group in WITHOUT_DRAWS else values.reshape(count, -1, *values.shape[1:])
+
     chained = {
-        group: {
-            name: np.asarray(values) if group in WITHOUT_DRAWS else np.asarray(values)[None]
-            for name, values in variables.items()
-        }
+        group: {name: shaped(group, np.asarray(values)) for name, values in variables.items()}
         for group, variables in groups.items()
         if variables
     }
@@ -60,6 +64,24 @@ def psis_loo(log_likelihood: np.ndarray) -> tuple[float, float, np.ndarray]:
         log_weights, k[row] = _smoothed_log_weights(by_row[row])
         pointwise[row] = logsumexp(log_weights + by_row[row]) - logsumexp(log_weights)
     return float(pointwise.sum()), float(np.sqrt(len(pointwise) * pointwise.var())), k
+
+
+def pareto_k(log_ratios: np.ndarray) -> float:
+    """The shape of the importance ratios' upper tail. Ratios that all but agree have none: 0."""
+    log_ratios = np.asarray(log_ratios, float)
+    return _smoothed_log_weights(-log_ratios)[1] if np.ptp(log_ratios) > 1e-3 else 0.0
+
+
+def mixing(draws: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rank-normalised split R-hat and bulk ESS of each quantity in (chains, draws, quantities).
+
+    ArviZ wants two chains, so a single one is halved.
+    """
+    if len(draws) == 1:
+        draws = np.stack(np.split(draws[0, draws.shape[1] % 2 :], 2))
+    data = container({"posterior": {"q": np.concatenate(list(draws))}}, {}, {}, len(draws))
+    with np.errstate(all="ignore"):
+        return _arviz().rhat(data)["q"].values, _arviz().ess(data)["q"].values
 
 
 def _smoothed_log_weights(log_likelihood: np.ndarray) -> tuple[np.ndarray, float]:

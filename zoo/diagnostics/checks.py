@@ -1,15 +1,14 @@
 """Verdicts on a fit. A check fails only beyond both a practical tolerance and sampling error."""
 
-import textwrap
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-
 import numpy as np
 from scipy.ndimage import median_filter
 from scipy.special import bdtr, bdtrc
 
-from zoo.diagnostics.arviz import psis_loo
+from zoo.diagnostics.arviz import pareto_k, psis_loo
+from zoo.diagnostics.diagnosis import Check, completed, skipped
 from zoo.diagnostics.scores import expected_calibration_error, reliability
+
+__all__ = ["completed", "skipped"]
 
 FEWEST_ROWS = 10
 FEWEST_STEPS = 100
@@ -22,71 +21,6 @@ MOST_LAST_GAIN = 0.25
 HIGHEST_AUC = 0.65
 HIGHEST_PARETO_K = 0.7
 _LONGER = "Raise `steps`, or leave it unset."
-
-
-@dataclass(frozen=True)
-class Check:
-    """One verdict. `passed` is None if it does not apply; one not `decisive` only informs."""
-
-    name: str
-    passed: bool | None
-    message: str
-    value: float | None = None
-    decisive: bool = True
-
-    def __post_init__(self) -> None:
-        if self.passed is not None:  # a NumPy boolean would fail `passed is False`
-            object.__setattr__(self, "passed", bool(self.passed))
-
-    @property
-    def verdict(self) -> str:
-        if self.passed is None:
-            return "n/a"
-        return "pass" if self.passed else "FAIL" if self.decisive else "note"
-
-
-@dataclass(frozen=True, repr=False)
-class Diagnosis:
-    """The checks on one fit. Print it, test `ok`, or look one up: `diagnosis["calibration"]`."""
-
-    checks: Sequence[Check]
-
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "checks", tuple(self.checks))
-
-    @property
-    def ok(self) -> bool:
-        """Whether every decisive check that applies passed, and there is at least one."""
-        return {check.passed for check in self.checks if check.decisive} - {None} == {True}
-
-    def __getitem__(self, name: str) -> Check:
-        for check in self.checks:
-            if check.name == name:
-                return check
-        raise KeyError(f"No check named {name!r}; there are {[check.name for check in self]}.")
-
-    def __contains__(self, name: object) -> bool:
-        return any(name in (check.name, check) for check in self.checks)
-
-    def __iter__(self) -> Iterator[Check]:
-        return iter(self.checks)
-
-    def __repr__(self) -> str:
-        failed = ", ".join(check.name for check in self if check.verdict == "FAIL")
-        summary = "ok" if self.ok else f"not ok ({failed or 'nothing could be checked'})"
-        width = max((len(check.name) for check in self), default=0)
-        lines = [f"Diagnosis: {summary}"]
-        for check in self:
-            head = f"  {check.verdict:4}  {check.name:{width}}  "
-            lines += textwrap.wrap(
-                check.message, 100, initial_indent=head, subsequent_indent=" " * len(head)
-            ) or [head]
-        return "\n".join(lines)
-
-
-def skipped(name: str, why: str) -> Check:
-    """A check that does not apply."""
-    return Check(name, None, why)
 
 
 def convergence(loss: np.ndarray) -> Check:
@@ -242,3 +176,23 @@ def loo(log_likelihood: np.ndarray) -> Check:
     if high:
         message += " The estimate is unreliable: compare fits on held-out rows instead."
     return Check(name, not high, message, elpd, decisive=False)
+
+
+def k_hat(log_ratios: np.ndarray) -> Check:
+    """Whether importance sampling could turn the guide into the posterior (Yao et al., 2018).
+
+    `log_ratios` is log p(w, data) − log q(w) at draws from q. It only informs: over hundreds of
+    weights no guide is that close.
+    """
+    name = "k-hat"
+    if not np.isfinite(log_ratios).all():
+        return skipped(name, "Some log densities are not finite.")
+    k = pareto_k(log_ratios)
+    message = f"The guide's Pareto k is {k:.2f}"
+    if k <= HIGHEST_PARETO_K:
+        return Check(name, True, f"{message}: it covers the posterior's mode.", k, decisive=False)
+    message += (
+        ": it is not the exact posterior, as is usual for a network. "
+        "On a small model, see what full-rank or nuts changes."
+    )
+    return Check(name, False, message, k, decisive=False)

@@ -1,15 +1,43 @@
 """A fit's draws as ArviZ groups."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.data import Codec, Table
+from zoo.data.messages import notify
 from zoo.diagnostics.arviz import container
+from zoo.errors import DataError
+from zoo.inference.draws import Untrained
+from zoo.inference.held_out import spread_out
 from zoo.inference.isolation import isolated
+from zoo.inference.pair import Pair
 from zoo.inference.posterior import Posterior
+from zoo.models.recipe import is_positive, require
 from zoo.results.units import in_user_units, log_jacobian
+from zoo.results.weighing import chain_draws
+
+MOST_VALUES = 1 << 24
+"""In one group, unless `draws` asks for more weights than that."""
+_PRIOR_DRAWS = 100
+
+
+def draw_count(members: Sequence[Pair], asked: int | None) -> int:
+    """Whole chains of one length from a sampler, and from a guide as many as fit in memory."""
+    require("draws", asked, asked is None or is_positive(asked, True), "a positive whole number")
+    model = members[0].model
+    if stored := chain_draws(members):
+        if asked is not None and (asked > stored or asked % len(members)):
+            raise DataError(
+                f"This fit has {len(members)} chains with {stored:,} draws in all, so draws must "
+                f"be a multiple of {len(members)} up to that, not {asked}. Or leave it unset."
+            )
+        return asked or stored
+    usual = 400 if model.network.vectorised and not model.latent else 100
+    return asked or max(min(usual, MOST_VALUES // model.priors.size), 4)
 
 
 def export(posterior: Posterior, outcomes: Codec, x: Tensor, y: Tensor, seed: int | None) -> Any:
@@ -17,28 +45,53 @@ def export(posterior: Posterior, outcomes: Codec, x: Tensor, y: Tensor, seed: in
 
     The log likelihood is joint over a row's columns and unscaled, with any latent integrated out.
     """
-    y, every = y.to(posterior.device), torch.arange(posterior.draws)
+    members, most = posterior.members, max(1, MOST_VALUES // (posterior.draws * y.shape[1]))
+    kept = spread_out(*[torch.arange(len(y))] * 2, most)[0].sort().values
+    if len(kept) < len(y):
+        notify(
+            f"To stay within memory, the export holds a sample of {len(kept):,} of the {len(y):,} "
+            "rows, with their positions in `row`. Fewer `draws` leave room for more rows."
+        )
+    x, y = x[kept], y[kept].to(posterior.device)
+    prior_draws = min(posterior.draws, _PRIOR_DRAWS)
+    prior = Posterior([Untrained(members[0])], prior_draws, seed, samples=1)
     scores = posterior.over_rows(lambda m, rows: m.log_likelihood(y[rows]), x, y, axis=1)
-    with isolated(seed):
-        drawn = posterior.simulate(x, every)
-    values = [in_user_units(outcomes, v.cpu().numpy()) for v in (drawn, y)]
-    dims, coords = {"y": ["row"]}, {"row": range(len(y))}
-    if y.shape[1] == 1:
-        values = [v[..., 0] for v in values]
-    weights = {name: w.cpu().numpy() for name, w in posterior.weights().items()}
-    for name, draws in weights.items():
-        axes = ["out", "in", "height", "width"] + [f"axis{i}" for i in range(4, draws.ndim)]
-        dims[name] = [f"{name}_{axis}" for axis in axes[: draws.ndim - 1]]
+
+    def shown(values: Tensor) -> dict[str, np.ndarray]:
+        result = in_user_units(outcomes, values.cpu().numpy())
+        return {"y": result[..., 0] if y.shape[1] == 1 else result}
+
+    # One name cannot have two sets of dimensions, so a joint score gets its own.
+    joint = "y" if y.shape[1] == 1 else "y_row"
     groups = {
-        "posterior": weights,
-        "posterior_predictive": {"y": values[0]},
-        "observed_data": {"y": values[1]},
-        "log_likelihood": {"y": scores.cpu().numpy() + log_jacobian(posterior.layout, y)},
+        "observed_data": shown(y),
+        "log_likelihood": {joint: scores.cpu().numpy() + log_jacobian(posterior.layout, y)},
     }
+    sites = members[0].model.priors.sites
+    for group, source in (("posterior", posterior), ("prior", prior)):
+        weights = source.weights()
+        groups[group] = {site.name: weights[site.name].cpu().numpy() for site in sites}
+        with isolated(seed):
+            groups[f"{group}_predictive"] = shown(source.simulate(x, torch.arange(source.draws)))
+    dims: dict[str, list[str]] = {"y": ["row"], joint: ["row"]}
+    coords: dict[str, Sequence[Any]] = {"row": kept.tolist()}
+    for site in sites:
+        axes = ["out", "in", "height", "width"] + [f"axis{i}" for i in range(4, len(site.shape))]
+        dims[site.name] = [f"{site.name}_{axis}" for axis in axes[: len(site.shape)]]
     if y.shape[1] > 1:
-        # One name cannot have two sets of dimensions, so the joint score gets its own.
         axis = "column" if isinstance(outcomes, Table) else "pixel"
-        dims |= {"y": ["row", axis], "y_row": ["row"]}
-        coords[axis] = outcomes.names if isinstance(outcomes, Table) else range(y.shape[1])  # type: ignore[assignment]
-        groups["log_likelihood"] = {"y_row": groups["log_likelihood"]["y"]}
-    return container(groups, dims, coords)
+        dims["y"] = ["row", axis]
+        coords[axis] = outcomes.names if isinstance(outcomes, Table) else range(y.shape[1])
+    if posterior.draws == chain_draws(members):
+        _add_sampler(groups, members)
+    return container(groups, dims, coords, len(members) if chain_draws(members) else 1)
+
+
+def _add_sampler(groups: dict[str, dict[str, np.ndarray]], members: Sequence[Pair]) -> None:
+    """Which draws diverged, and the draws of the noise's parameters."""
+    diverging = torch.cat([pair.guide.diverging for pair in members])
+    groups["sample_stats"] = {"diverging": diverging.cpu().numpy()}
+    named = dict(members[0].model.likelihood.named_parameters())
+    noise = torch.cat([pair.guide.noise for pair in members]).cpu()
+    for name, draws in zip(named, noise.split([p.numel() for p in named.values()], 1), strict=True):
+        groups["posterior"][name.replace("blocks.", "likelihood")] = draws.numpy()

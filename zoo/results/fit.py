@@ -1,7 +1,7 @@
 """What every fit can do."""
 
 import os
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -11,13 +11,13 @@ from zoo.data import Schema
 from zoo.diagnostics import Diagnosis
 from zoo.errors import DataError
 from zoo.files import replacing
-from zoo.inference.held_out import gather
 from zoo.inference.posterior import Posterior
 from zoo.models.recipe import is_positive, require
-from zoo.results import storage
-from zoo.results.exporting import export
+from zoo.results import exporting, reporting, storage, verdicts
 from zoo.results.record import Record
-from zoo.results.verdicts import judge, leave_one_out
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 class Fit:
@@ -86,20 +86,59 @@ class Fit:
         return {name: values.cpu().numpy() for name, values in weights.items()}
 
     def diagnose(self, data: Any = None, y: Any = None) -> Diagnosis:
-        """Check the fit: on `data`, which it must not have seen, or on the rows it held out."""
-        record = self._record
-        verdicts = record.held_out
-        if data is not None or y is not None:
-            verdicts = judge(gather(record.members, *self._rows(data, y), record.data))
-        return Diagnosis([record.convergence, *verdicts, leave_one_out(record)])
+        """Check the fit: on `data`, which it must not have seen, or on the rows it held out.
+
+        Inputs with no outcome are checked for their distance from the training data.
+        """
+        if data is None and y is None:
+            return verdicts.diagnose(self._record)
+        inputs = self._unlabelled(data, y)
+        rows = self._rows(data, y) if inputs is None else (inputs, None)
+        return verdicts.diagnose(self._record, *rows)
+
+    def _unlabelled(self, data: Any, y: Any) -> Tensor | None:
+        """The encoded inputs, if `data` has no outcome at all."""
+        inputs, outcomes = self.schema.inputs, self.schema.outcomes
+        if inputs is None or data is None or y is not None:
+            return None
+        try:
+            data, y = self.schema.split(data)
+        except DataError:  # any fault in the inputs themselves is raised again below
+            y = None
+        if y is not None and not np.isnan(outcomes.encode(y)).all():
+            return None
+        if not len(x := torch.as_tensor(inputs.features(data))):
+            raise DataError("The data has no rows to check.")
+        return x
 
     def to_arviz(
         self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0
     ) -> Any:
-        """The installed ArviZ's container, with one chain, for `data` or the training rows."""
-        draws = draws or (400 if self.model.network.vectorised and not self.model.latent else 100)
-        posterior = self._posterior(draws, seed, samples=16)
-        return export(posterior, self.schema.outcomes, *self._rows(data, y), seed)
+        """The installed ArviZ's container, for `data` or the training rows.
+
+        A guide gives one chain, and nuts its own. Of large data, it takes a sample of the rows.
+        """
+        rows = self._rows(data, y)
+        count = exporting.draw_count(self._record.members, draws)
+        posterior = self._posterior(count, seed, samples=16)
+        return exporting.export(posterior, self.schema.outcomes, *rows, seed)
+
+    def evaluate(self, data: Any, y: Any = None) -> dict[str, float]:
+        raise NotImplementedError
+
+    def plot(self, data: Any = None, y: Any = None) -> "Figure":
+        raise NotImplementedError
+
+    def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:
+        """Write one self-contained HTML page: the verdict, then plots, scores and settings.
+
+        `data` should be rows that the fit has not seen, as for `diagnose`.
+        """
+        with replacing(path) as scratch:
+            diagnosis = self.diagnose(data, y)
+            if self._unlabelled(data, y) is not None:
+                data = None
+            reporting.write(scratch, self, self._record, diagnosis, data, y)
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write one file, with no pickle in it. A failure leaves any earlier file as it was."""
@@ -108,8 +147,8 @@ class Fit:
 
     def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:
         blueprint = self._record.blueprint
-        network = blueprint.recipe.options().get("network")
-        return storage.dumps(self._record, include_data), network, blueprint.choice.as_given()
+        content = storage.dumps(self._record, include_data)
+        return content, blueprint.recipe.modules(), blueprint.choice.as_given()
 
     def __getstate__(self) -> tuple[bytes, Any, Any]:
         return self._state(include_data=False)

@@ -1,6 +1,6 @@
 """Everything that a fit consists of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,8 @@ class Record:
     history: dict[str, np.ndarray]
     convergence: Check
     held_out: list[Check]
-    """The verdicts on rows that members had not seen. Only training could make them."""
+    """The verdicts that need the training rows, or members that had not seen some of them."""
     data: tuple[Tensor, Tensor] | None
     """The encoded training rows, unless the fit was saved without them."""
+    summary: dict[str, np.ndarray] = field(default_factory=dict)
+    """What later checks need to know about the training rows. It is small, and holds no row."""

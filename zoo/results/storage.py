@@ -17,6 +17,7 @@ from zoo.files import replacing
 from zoo.inference import archive
 from zoo.inference.allocation import Allowance
 from zoo.inference.archive import under
+from zoo.inference.draws import Draws
 from zoo.inference.isolation import isolated
 from zoo.inference.pair import Blueprint
 from zoo.inference.ranks import is_first
@@ -26,6 +27,7 @@ from zoo.results.record import Record
 
 # A size such as an image's height need not show in the number of weights.
 _SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
+_FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"Draws": Draws}
 
 
 class _Missing(DataError):
@@ -50,6 +52,7 @@ def dumps(record: Record, include_data: bool) -> bytes:
         "held_out": [asdict(check) for check in record.held_out],
     }
     tensors = {f"history/{k}": torch.as_tensor(v) for k, v in record.history.items()}
+    tensors |= {f"summary/{k}": torch.as_tensor(v) for k, v in record.summary.items()}
     for index, pair in enumerate(record.members):
         tensors |= {f"member{index}/{k}": v for k, v in pair.state_dict().items()}
     if include_data:
@@ -73,7 +76,7 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
         json.dumps(options)
     except TypeError:
         return None
-    return options if choice.family in (entry.family for entry in CATALOGUE.values()) else None
+    return options if choice.family in _FAMILIES.values() else None
 
 
 def loads(content: bytes, name: str, modules: Any, guide: GuideLike | None) -> Record:
@@ -128,7 +131,7 @@ def _rebuild(
         raise _Missing(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
     options |= {option: modules[option] for option in stored["modules"]}
     if stored["guide_options"] is not None:
-        choice = Choice(CATALOGUE[stored["guide"]].family, stored["guide_options"])
+        choice = Choice(_FAMILIES[stored["guide"]], stored["guide_options"])
     elif guide is None:
         raise _Missing(
             f"This fit has a guide of your own, {stored['guide']}. "
@@ -156,4 +159,5 @@ def _rebuild(
         Check(**stored["convergence"]),
         [Check(**check) for check in stored["held_out"]],
         (tensors["data/x"], tensors["data/y"]) if "data/x" in tensors else None,
+        {name: values.numpy() for name, values in under("summary/", tensors).items()},
     )

@@ -1,14 +1,20 @@
 """Handing a fit's predictions to the checks."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
-from zoo.diagnostics import Check, checks
-from zoo.inference.held_out import Evidence, spread_out
-from zoo.inference.posterior import Posterior
+from zoo.data import Table
+from zoo.diagnostics import Check, Diagnosis, checks, outcomes
+from zoo.diagnostics.shift import outline_of, shift
+from zoo.inference.held_out import Evidence, gather, predicts, shuffled, spread_out
+from zoo.results import points, weighing
 from zoo.results.record import Record
-from zoo.results.units import log_jacobian
+
+_UNSEEN = "Pass rows that the fit has not seen to diagnose()."
+_PIT_EDGES = np.linspace(0, 1, 11)
 
 
 def convergence(loss: np.ndarray, last_gain: tuple[float, float] | None, columns: int) -> Check:
@@ -19,41 +25,100 @@ def convergence(loss: np.ndarray, last_gain: tuple[float, float] | None, columns
     return checks.stopped_improving(gain / columns, error / columns, len(loss))
 
 
-def judge(evidence: Evidence | None) -> list[Check]:
-    """The checks that need unseen rows. With several outcomes, the worst verdict stands."""
-    if evidence is None:
-        why = "No rows were held out. Pass rows that the fit has not seen to diagnose()."
-        return [checks.skipped("calibration", why)]
-    if evidence.densities is not None:
-        no_inputs = checks.skipped("calibration", "The fit has no outcome to give intervals for.")
-        return [no_inputs, checks.generalisation(*evidence.densities)]
-    verdicts = [] if evidence.pit is None else [checks.interval_calibration(evidence.pit)]
-    for column, probs in evidence.probs.items():
-        codes = evidence.y[:, column]
-        known = ~np.isnan(codes)
-        check = checks.class_calibration(probs[known], codes[known].astype(int))
-        prefix = f"Outcome {column + 1}: " if evidence.y.shape[1] > 1 else ""
-        verdicts.append(replace(check, message=prefix + check.message))
-    return [min(verdicts, key=lambda check: {False: 0, True: 1, None: 2}[check.passed])]
-
-
-def leave_one_out(record: Record) -> Check:
-    """PSIS-LOO, which is silently wrong unless the draws approximate the untempered posterior."""
-    settings, first = record.settings, record.members[0]
-    obstacles = {
-        "the model has a latent for each row": first.model.latent,
-        "the guide has no density": first.is_point or "p" in first.dials(),
-        "kl_weight is not 1": settings["kl_weight"] != 1,
-        "several members are mixed": len(record.members) > 1,
-        "the noise was recalibrated": settings["recalibrated"],
-        "the fit was saved without its training data": record.data is None,
-    }
-    for why, applies in obstacles.items():
-        if applies:
-            return checks.skipped("loo", f"Does not apply: {why}.")
+def examined(record: Record, evidence: Evidence | None) -> Record:
+    """A new fit's record, with the verdicts and summaries that need its training rows."""
     assert record.data is not None
-    x, y = spread_out(*record.data)
-    posterior = Posterior(record.members, 1000 if first.model.network.vectorised else 200)
-    on_device = y.to(posterior.device)
-    scores = posterior.over_rows(lambda m, rows: m.log_likelihood(on_device[rows]), x, axis=1)
-    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, y))
+    x, y = record.data
+    model, few = record.members[0].model, shuffled(x, y, 1000)
+    record = replace(record, summary=points.standard_units(record, few[1]))
+    seen = gather(record.members, *spread_out(*few, 500 if predicts(model.layout) else 200))
+    summary = record.summary | {"train_log_density": np.sort(seen["log_density"])}
+    summary |= weighing.guide_ratios(record, x, y)
+    if not model.layout.integer_inputs:
+        summary |= outline_of(points.located(record, *few), len(points.number_names(record)))
+    if evidence is not None and "pit" in evidence:
+        summary["pit_counts"] = pit_counts(evidence)
+    verdicts = _judge(record, seen, seen=True) if evidence is None else _judge(record, evidence)
+    if model.latent:
+        verdicts.append(points.latent_use(record, x, y))
+    if not predicts(model.layout):
+        verdicts += points.sample_checks(record, x, y)
+    return replace(record, held_out=verdicts, summary=summary)
+
+
+def pit_counts(evidence: Evidence) -> np.ndarray:
+    return np.histogram(evidence["pit"][~np.isnan(evidence["pit"])].clip(0, 1), _PIT_EDGES)[0]
+
+
+def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -> Diagnosis:
+    """The verdicts from training, renewed as far as new inputs and outcomes allow."""
+    verdicts = [record.convergence, *record.held_out, _shift(record, x, y)]
+    if x is not None and y is not None:
+        before = {"train_log_density": record.summary.get("train_log_density", np.empty(0))}
+        failed = {check.name for check in verdicts if check.passed is False}
+        renewed = _judge(record, gather(record.members, x, y) | before)
+        # Rows too few for a verdict do not clear a fault that training found.
+        verdicts += [c for c in renewed if c.passed is not None or c.name not in failed]
+    verdicts += [weighing.leave_one_out(record), weighing.k_hat(record)]
+    verdicts.append(weighing.divergences(record.members))
+    if not predicts(record.blueprint.layout):
+        return checks.completed(verdicts, "Only for a fit that predicts numbers or classes.")
+    return checks.completed(verdicts, "Only for a fit that generates whole rows or images.")
+
+
+def _shift(record: Record, x: Tensor | None, y: Tensor | None) -> Check:
+    if x is None:
+        return checks.skipped("shift", "Pass new rows to diagnose(), with or without outcomes.")
+    if record.blueprint.layout.integer_inputs:
+        return checks.skipped("shift", "Does not apply: the inputs are codes, with no distances.")
+    rows = spread_out(x, x if y is None else y)
+    check = shift(points.located(record, *rows), record.summary, points.number_names(record))
+    if y is None:
+        note = " They have no outcomes, so the other checks are those of training."
+        return replace(check, message=check.message + note)
+    return check
+
+
+def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check]:
+    """The checks on rows. Those `seen` in training can show some faults, and clear of few."""
+    layout, none = record.blueprint.layout, f"No rows were held out. {_UNSEEN}"
+    densities = evidence.get("train_log_density", np.empty(0)), evidence["log_density"]
+    if seen:
+        overfitting = checks.skipped("overfitting", none)
+    elif predicts(layout):
+        overfitting = outcomes.overfitting(*densities, len(layout.classes))
+    else:
+        overfitting = checks.generalisation(*densities)
+    if not predicts(layout):
+        return [overfitting]
+    y, numeric = evidence["y"], np.array(layout.classes) == 0
+    errors = (evidence.get("mean", y) - y)[:, numeric]
+    calibration, predictive = [], []
+    if "pit" in evidence:
+        calibration.append(checks.interval_calibration(evidence["pit"]))
+    for column, classes in enumerate(layout.classes):
+        if classes:
+            known = ~np.isnan(y[:, column])
+            labelled = evidence[f"probs{column}"][known], y[known, column].astype(int)
+            calibration.append(_about(record, column, checks.class_calibration(*labelled)))
+            check = outcomes.class_shares(*labelled, seen)
+        else:
+            check = outcomes.residual_shape(evidence["pit"][:, column], seen)
+        predictive.append(_about(record, column, check))
+    return [
+        outcomes.signal(evidence["log_ratio"], errors, y[:, numeric], seen),
+        overfitting,
+        checks.skipped("calibration", none) if seen else _worst(calibration),
+        _worst(predictive),
+    ]
+
+
+def _about(record: Record, column: int, check: Check) -> Check:
+    table = record.schema.outcomes
+    assert isinstance(table, Table)
+    prefix = f"{table.names[column]!r}: " if len(table.names) > 1 else ""
+    return replace(check, message=prefix + check.message)
+
+
+def _worst(verdicts: Iterable[Check]) -> Check:
+    return min(verdicts, key=lambda check: {False: 0, True: 1, None: 2}[check.passed])

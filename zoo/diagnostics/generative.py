@@ -1,0 +1,81 @@
+"""Checks on a model with latents. Rows come as finite points (rows, features), on one scale."""
+
+import numpy as np
+from scipy.stats import rankdata
+
+from zoo.diagnostics.checks import FEWEST_ROWS
+from zoo.diagnostics.diagnosis import Check, skipped
+
+ACTIVE_VARIANCE = 0.01
+COPY_RATIO = 0.5
+MOST_EXTRA_COPIES = 0.1
+HIGHEST_AUC = 0.8
+_NEIGHBOURS = 10
+
+
+def latents(means: np.ndarray, decisive: bool = True) -> Check:
+    """The number of dimensions whose mean varies over the rows (Burda et al., 2016).
+
+    Spare dimensions are meant to switch off, so only the collapse of all of them is a fault.
+    """
+    active = int((means.var(axis=0) > ACTIVE_VARIANCE).sum())
+    message = f"{active} of {means.shape[1]} latent dimensions are in use."
+    if not active:
+        message += (
+            " All have collapsed to the prior, so the fit takes columns to be independent. "
+            "Unless they are, lower `beta`, `noise` or `kl_weight`, or train longer."
+        )
+    return Check("latents", active > 0, message, active, decisive)
+
+
+def _distances(points: np.ndarray, to: np.ndarray) -> np.ndarray:
+    """Squared. Equal points are all at one tiny distance, whatever the rounding."""
+    points, to = (each - to.mean(axis=0, dtype=float) for each in (points, to))
+    squares = np.square(points).sum(axis=1)[:, None] + np.square(to).sum(axis=1)
+    return np.maximum(squares - 2 * points @ to.T, 1e-9)
+
+
+def _share_of_copies(distances: np.ndarray) -> float:
+    first, second = np.partition(distances, 1, axis=1)[:, :2].T
+    return float(np.mean(first < COPY_RATIO**2 * second))
+
+
+def copying(samples: np.ndarray, train: np.ndarray) -> Check:
+    """The share of samples under half as far from one training row as from any other.
+
+    That happens by chance in few dimensions, or where rows repeat. So the yardstick is the same
+    share among training rows, each left out in turn. They must come in random order.
+    """
+    name = "copying"
+    if len(train) < FEWEST_ROWS:
+        return skipped(name, f"Needs at least {FEWEST_ROWS} training rows.")
+    among = _distances(train[: len(samples)], train)
+    np.fill_diagonal(among, np.inf)
+    share, usual = _share_of_copies(_distances(samples, train)), _share_of_copies(among)
+    error = np.sqrt(share * (1 - share) / len(samples) + usual * (1 - usual) / len(among))
+    passed = share - usual <= MOST_EXTRA_COPIES + 2 * error
+    message = (
+        f"{share:.0%} of samples lie right beside one of {len(train):,} training rows, "
+        f"as {usual:.0%} of real rows do."
+    )
+    if not passed:
+        message += " They are copies: try fewer `steps`, a smaller model or learned `noise`."
+    return Check(name, passed, message, share)
+
+
+def realism(samples: np.ndarray, real: np.ndarray, decisive: bool = True) -> Check:
+    """The AUC with which a point's ten nearest neighbours tell a sample from a real row."""
+    name, count = "realism", min(len(samples), len(real))
+    if count < 2 * FEWEST_ROWS:
+        return skipped(name, f"Needs at least {2 * FEWEST_ROWS} rows.")
+    order = np.random.default_rng(0).permutation(2 * count)  # or ties would favour one side
+    points, is_real = np.concatenate([samples[:count], real[:count]])[order], order >= count
+    distances = _distances(points, points)
+    np.fill_diagonal(distances, np.inf)
+    votes = is_real[np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]].sum(axis=1)
+    auc = float((rankdata(votes)[is_real].mean() - (count + 1) / 2) / count)
+    passed = auc <= HIGHEST_AUC + 2 * np.sqrt(1 / (6 * count))
+    message = f"Nearest neighbours tell samples from real rows with AUC {auc:.2f}; 0.5 is chance."
+    if not passed:
+        message += " That is easy: train longer, or try a larger `latent` or a lower `beta`."
+    return Check(name, passed, message, auc, decisive)

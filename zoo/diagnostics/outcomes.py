@@ -1,0 +1,132 @@
+"""Checks on a fit with an outcome: whether it learned, memorised or has the wrong shape."""
+
+import numpy as np
+from scipy.special import ndtri
+from scipy.stats import lmoment
+
+from zoo.diagnostics.checks import FEWEST_ROWS
+from zoo.diagnostics.diagnosis import Check, skipped
+
+SIGNAL_NEEDED = 3.0
+"""Nats over all rows. Inputs that say nothing reach it with probability below e⁻³."""
+LEAST_SIGNAL, PROMISING_SIGNAL = 0.002, 0.1
+MOST_GAP = 0.5
+MOST_SKEW, MOST_KURTOSIS = 0.15, 0.21
+"""L-moment ratios, which are 0 and 0.12 for a Normal, and 0 and 0.29 for a Student-t(3)."""
+SOUND_SPREAD = (0.25, 2.0)
+MOST_SHARE_ERROR = 0.05
+_NORMAL_MEDIAN = 0.6745
+
+
+def signal(log_ratio: np.ndarray, errors: np.ndarray, y: np.ndarray, seen: bool = False) -> Check:
+    """Whether a row's own inputs predict it better than other rows' inputs do.
+
+    `log_ratio` is log p(yₙ | xₙ) / meanₘ p(yₙ | xₘ). If the inputs say nothing the ratio has mean
+    one, and so has its blend with one, which no wild row can sink. The value is the blend's mean
+    log. A mean that predicts well also passes, since a wrong noise spoils the densities:
+    `errors` and `y` are (rows, numeric outcomes). `seen` rows can only show the fault.
+    """
+    name = "signal"
+    gains = np.logaddexp(np.log(0.95) + log_ratio[~np.isnan(log_ratio)], np.log(0.05))
+    if len(gains) < FEWEST_ROWS:
+        return skipped(name, f"Needs at least {FEWEST_ROWS} rows.")
+    gain = float(gains.mean())
+    found = gains.sum() > SIGNAL_NEEDED and gain > LEAST_SIGNAL
+    message = f"The inputs add {gain:.2f} nats a row on {len(gains):,} "
+    message += "training rows" if seen else "held-out rows"
+    explained = []
+    for error, values in zip(errors.T, y.T, strict=True):
+        known = ~np.isnan(values)
+        if known.sum() >= FEWEST_ROWS and (variance := values[known].var()):
+            saved = ((values[known] - values[known].mean()) ** 2 - error[known] ** 2) / variance
+            explained.append(saved.mean())
+            found |= saved.mean() > 3 * saved.std() / np.sqrt(len(saved))
+    if explained:
+        message += f"; {'the best ' * (len(explained) > 1)}R² is {max(explained):.2f}"
+    if found and seen:
+        return skipped(name, f"{message}. Only unseen rows can confirm it: pass some.")
+    if found:
+        return Check(name, True, f"{message}.", gain)
+    if gain > PROMISING_SIGNAL:
+        return skipped(name, f"{message}: too few to tell that from luck.")
+    message += (
+        ": no better than ignoring them. Check that outcomes line up with their rows, "
+        "then try more rows, other inputs or a lower `kl_weight`."
+    )
+    return Check(name, False, message, gain)
+
+
+def overfitting(train: np.ndarray, held_out: np.ndarray, outcomes: int = 1) -> Check:
+    """Whether the mean log density falls from training rows to held-out ones, by the value.
+
+    A row counts as at most five nats an outcome below the usual training row.
+    """
+    name = "overfitting"
+    train, held_out = (each[~np.isnan(each)] / outcomes for each in (train, held_out))
+    if min(len(train), len(held_out)) < FEWEST_ROWS or np.isinf(np.median(train)):
+        return skipped(name, f"Needs at least {FEWEST_ROWS} training and held-out rows.")
+    train, held_out = (np.maximum(each, np.median(train) - 5) for each in (train, held_out))
+    gap = float(train.mean() - held_out.mean())
+    error = np.sqrt(train.var() / len(train) + held_out.var() / len(held_out))
+    passed = gap <= MOST_GAP + 2 * error
+    message = (
+        f"Training rows score {gap:.2f} ± {error:.2f} nats above {len(held_out):,} held-out rows."
+    )
+    if not passed:
+        message += " Try a smaller model, fewer `steps`, more `members` or a higher `kl_weight`."
+    return Check(name, passed, message, gap)
+
+
+def residual_shape(pit: np.ndarray, seen: bool = False) -> Check:
+    """A predictive check of one numeric outcome, on its PIT values turned into Normal scores.
+
+    Data replicated by the fit would give standard Normal scores, under any likelihood. They are
+    compared by skewness and kurtosis, which is the value, as L-moment ratios (Hosking, 1990).
+    Rows that were `seen` in training are also compared by spread, in place of their coverage.
+    """
+    name, z = "predictive", ndtri(np.clip(pit[~np.isnan(pit)].astype(float), 1e-7, 1 - 1e-7))
+    rows = f"{len(z):,} {'training' if seen else 'held-out'} rows"
+    if len(z) < 2 * FEWEST_ROWS:
+        return skipped(name, f"Needs at least {2 * FEWEST_ROWS} rows.")
+    spread = float(np.median(np.abs(z)) / _NORMAL_MEDIAN)
+    if not np.ptp(z) or (seen and not SOUND_SPREAD[0] <= spread <= SOUND_SPREAD[1]):
+        message = (
+            f"Errors on {rows} are {spread:.2g} times those in data that the fit replicates: "
+            f"its intervals are too {'narrow' if spread > 1 else 'wide'}. Let `noise` be learned."
+        )
+        return Check(name, False, message, spread)
+    skew, kurtosis = map(float, lmoment(z, [3, 4]))
+    # Under a Normal their standard errors are 0.43/√n and 0.30/√n.
+    heavy = kurtosis > MOST_KURTOSIS + 2 * 0.30 / np.sqrt(len(z))
+    skewed = abs(skew) > MOST_SKEW + 3 * 0.43 / np.sqrt(len(z))
+    message = (
+        f"Errors on {rows} have L-skewness {skew:.2f} and L-kurtosis {kurtosis:.2f}; "
+        "replicated data has 0 and 0.12."
+    )
+    if heavy:
+        message += " The tails are too heavy: try likelihood='student-t'."
+    if skewed:
+        message += " They are skewed: try likelihood='log-normal', or a VAE with this outcome."
+    return Check(name, not (heavy or skewed), message, kurtosis)
+
+
+def class_shares(probs: np.ndarray, codes: np.ndarray, seen: bool = False) -> Check:
+    """A predictive check of how common each class is. The value is the largest difference."""
+    name, count = "predictive", len(codes)
+    if count < FEWEST_ROWS:
+        return skipped(name, f"Needs at least {FEWEST_ROWS} rows.")
+    real, replicated = np.bincount(codes, minlength=probs.shape[1]) / count, probs.mean(axis=0)
+    error = np.sqrt((probs * (1 - probs)).clip(0).sum(axis=0)) / count
+    excess = np.abs(real - replicated) - 3 * error - 1 / count
+    worst = int(excess.argmax())
+    passed, gap = excess[worst] <= MOST_SHARE_ERROR, float(np.abs(real - replicated).max())
+    message = (
+        f"Class shares in {count:,} {'training' if seen else 'held-out'} rows are within "
+        f"{gap:.1%} of those in replicated data."
+    )
+    if not passed:
+        message += (
+            f" Class {worst + 1} in sorted order is {real[worst]:.0%} of the rows, and the fit "
+            f"expects {replicated[worst]:.0%}. Train longer, or on rows with this mix of classes."
+        )
+    return Check(name, passed, message, gap)

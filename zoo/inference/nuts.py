@@ -1,0 +1,118 @@
+"""Pyro's No-U-Turn sampler (Hoffman and Gelman 2014) on a traced potential."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import MCMC, NUTS
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from zoo.inference import backends, tracing
+from zoo.inference.pair import Pair
+
+NOISE_PRIOR = 2.0
+"""The standard deviation of a Normal prior on each log scale or log shape, around its start."""
+_TREE_DEPTH = 8
+_MOST_DENSE = 30
+"""The most dimensions for which a warm-up is long enough to learn a full mass matrix."""
+
+
+class _Known(torch.autograd.Function):
+    """A value whose gradient has been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, point: Tensor, run: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+        value, ctx.slope = run(point.detach())
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+        return outer * ctx.slope, None
+
+
+class Potential:
+    """−log p(y | x, w, θ) / kl_weight − log p(w) − log p(θ), where θ sets the noise.
+
+    A point is the flat weights followed by θ. Pyro runs once, to be traced.
+    """
+
+    def __init__(self, pair: Pair, x: Tensor, y: Tensor, kl_weight: float) -> None:
+        model, guide = pair.model, pair.guide
+        theta = list(model.likelihood.parameters())
+        self.centre = parameters_to_vector([y.new_zeros(0), *theta]).detach()
+        model.network.stateless = True
+
+        def parts(flat: Tensor, *_: Tensor) -> Sequence[Tensor]:
+            with torch.enable_grad():
+                given = poutine.condition(model, data=guide.by_site(flat))
+                sites = poutine.trace(given).get_trace(x, y).nodes
+                prior, fit = (
+                    sum(sites[name]["fn"].log_prob(sites[name]["value"]).sum() for name in names)
+                    for names in ([site.name for site in model.priors.sites], ["y"])
+                )
+                offsets = parameters_to_vector([flat[:0], *theta]) - self.centre
+                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - prior - fit / kl_weight
+                slopes = torch.autograd.grad(energy, [flat, *theta])
+            return energy.detach(), parameters_to_vector(slopes), fit.detach()
+
+        inputs = [guide.weights[0].clone().requires_grad_(), *theta]
+        graph = tracing.trace(parts, inputs)
+        self._sizes, self._constants = [len(t.flatten()) for t in inputs], graph.constants
+        self._shapes = [tensor.shape for tensor in inputs]
+        example = [tensor.detach() for tensor in (*inputs, *graph.constants)]
+        self._run = backends.interpreted(graph.module, example)
+
+    def at(self, point: Tensor) -> Sequence[Tensor]:
+        """The potential, its gradient, and the log likelihood."""
+        pieces = map(Tensor.view, point.split(self._sizes), self._shapes)
+        return self._run([*pieces, *self._constants])
+
+    def __call__(self, position: dict[str, Tensor]) -> Tensor:
+        return _Known.apply(position["point"], lambda point: self.at(point)[:2])
+
+
+@torch.no_grad()
+def _hold_noise(pairs: Sequence[Pair]) -> None:
+    """Predictions take one value of θ: its median over all chains."""
+    median = torch.cat([pair.guide.noise for pair in pairs]).median(0).values
+    for pair in pairs if len(median) else ():
+        vector_to_parameters(median.clone(), pair.model.likelihood.parameters())
+
+
+def run_chains(
+    pairs: Sequence[Pair], x: Tensor, y: Tensor, kl_weight: float, tick: Callable[[], Any]
+) -> dict[str, Tensor]:
+    """Fill each pair's `Draws` with a chain, after a warm-up as long. Call it under `isolated`.
+
+    Returns each draw's potential and log likelihood, per row: (chains, draws).
+    """
+    potential = Potential(pairs[0], x, y, kl_weight)
+    history = []
+    for pair in pairs:
+        guide, sites = pair.guide, pair.model.priors.sites
+        start = torch.cat([*(site.init().flatten().to(y) for site in sites), potential.centre])
+        kernel = NUTS(
+            potential_fn=potential,
+            full_mass=len(start) <= _MOST_DENSE,
+            max_tree_depth=_TREE_DEPTH,
+        )
+        sampler = MCMC(
+            kernel,
+            len(guide.weights),
+            initial_params={"point": start},
+            hook_fn=lambda *_: tick(),
+            disable_progbar=True,
+        )
+        with pyro.validation_enabled(False):
+            sampler.run()
+        points = sampler.get_samples()["point"]
+        guide.weights[:], guide.noise[:] = points.tensor_split([guide.weights.shape[1]], 1)
+        guide.diverging[sampler.diagnostics()["divergences"]["chain 0"]] = True
+        scores = (potential.at(point) for point in points)
+        history.append(torch.tensor([(energy, fit) for energy, _, fit in scores]))
+    _hold_noise(pairs)
+    energy, fit = (torch.stack(history) / len(x)).unbind(-1)
+    return {"loss": energy, "likelihood": fit}

@@ -1,0 +1,41 @@
+"""Importance ratios between the posterior and a guide."""
+
+import pyro
+import torch
+from pyro import poutine
+from torch import Tensor
+
+from guides.base import SiteGuide
+from zoo.inference.isolation import isolated
+from zoo.inference.pair import Pair
+from zoo.models.priors import Weights
+
+_ACTIVATIONS = 1 << 20
+
+
+@torch.no_grad()
+def log_ratios(pair: Pair, x: Tensor, y: Tensor, kl_weight: float, draws: int) -> Tensor:
+    """log p(y | x, w) / kl_weight + log p(w) − log q(w), at draws of w from the guide.
+
+    That tempered posterior is the one which the guide was trained to match. The model must be
+    deterministic given its weights, and the guide must have a density.
+    """
+    model, guide = pair.model, pair.shared
+    x, y = model.given(x.to(model.priors.scale.device)), y.to(model.priors.scale.device)
+
+    def log_likelihood(weights: Weights) -> Tensor:
+        return model.likelihood(model.network(weights, x)).log_prob(y).double().sum()
+
+    def log_density(trace: poutine.Trace) -> Tensor:
+        sites = (s for s in trace.nodes.values() if s["type"] == "sample")
+        return sum(s["fn"].log_prob(s["value"]).double() for s in sites)
+
+    with isolated(0), pyro.validation_enabled(False):
+        with pyro.plate("draws", draws, dim=-1):
+            sample = guide.sample_globals if isinstance(guide, SiteGuide) else guide
+            q = poutine.trace(sample).get_trace(*pair.example())
+            p = poutine.trace(poutine.replay(model.global_model, trace=q)).get_trace()
+        widest = max(site.shape[0] for site in model.priors.sites)
+        chunk = max(1, _ACTIVATIONS // (len(x) * widest))
+        fit = torch.vmap(log_likelihood, chunk_size=chunk)(p.nodes["_RETURN"]["value"])
+        return fit / kl_weight + log_density(p) - log_density(q)

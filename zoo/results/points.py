@@ -1,0 +1,80 @@
+"""Rows and samples as points in a space where distances mean something."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.data import Table
+from zoo.diagnostics import Check, generative
+from zoo.inference.held_out import predicts, shuffled
+from zoo.inference.isolation import isolated
+from zoo.inference.posterior import even_normals, generate
+from zoo.results.record import Record
+
+_SAMPLES, _MOST_ROWS, _MOST_CELLS = 500, 10_000, 1 << 23
+
+
+def number_names(record: Record) -> list[str]:
+    """The columns with which `located` points begin."""
+    codec = record.schema.inputs or record.schema.outcomes
+    return [c.name for c in codec.columns if not c.classes] if isinstance(codec, Table) else []
+
+
+def located(record: Record, x: Tensor, y: Tensor | None) -> np.ndarray:
+    """Where rows lie: their inputs if the fit has any, or else the rows themselves."""
+    if record.schema.inputs is not None or y is None:
+        return x.cpu().flatten(1).float().numpy()
+    return _modelled(record, y)
+
+
+def _modelled(record: Record, y: Tensor) -> np.ndarray:
+    """Numbers in standard deviations, with a gap at the mean, and then one-hot classes."""
+    classes, values = np.array(record.blueprint.layout.classes), y.cpu().numpy()
+    numbers = values[:, classes == 0]
+    if "mean" in record.summary:
+        numbers = (numbers - record.summary["mean"]) / record.summary["spread"]
+    hot = [values[:, [at]] == np.arange(classes[at]) for at in np.flatnonzero(classes)]
+    return np.hstack([np.nan_to_num(numbers, posinf=1e6, neginf=-1e6), *hot], dtype=np.float32)
+
+
+def standard_units(record: Record, y: Tensor) -> dict[str, np.ndarray]:
+    """The part of the summary that `_modelled` needs. Pixels keep their common scale."""
+    layout = record.blueprint.layout
+    if predicts(layout):
+        return {}
+    numbers = y.cpu()[:, torch.tensor(layout.classes) == 0].double()
+    mean = numbers.nanmean(0).nan_to_num()
+    spread = (numbers - mean).square().nanmean(0).sqrt()
+    spread = torch.where((spread > 0) & (layout.image is None), spread, 1.0)
+    return {"mean": mean.numpy(), "spread": spread.numpy()}
+
+
+def latent_use(record: Record, x: Tensor, y: Tensor) -> Check:
+    """With an outcome the latent may have nothing to add, so its collapse only informs."""
+    model = record.members[0].model
+    x, y = (each.to(model.priors.scale.device) for each in shuffled(x, y, _SAMPLES))
+    with isolated(0), torch.no_grad():
+        noise = even_normals(8, model.noise_size, torch.default_generator).to(y)
+        z = model.network_inputs(model.given(x), y, torch.cat([noise, -noise])[None])[0]
+    means = z[:, : model.latent].unflatten(0, (len(x), -1)).mean(1)
+    return generative.latents(means.cpu().numpy(), decisive=model.layout.inputs is None)
+
+
+def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
+    """Samples, as `generate` gives them, beside training rows. They take those rows' gaps too.
+
+    Nearly every model's images are easy to tell from real ones, so there it only informs.
+    """
+    layout, codec = record.blueprint.layout, record.schema.outcomes
+    x, y = shuffled(x, y.cpu(), min(_MOST_ROWS, max(_SAMPLES, _MOST_CELLS // y.shape[1])))
+    rows = torch.arange(_SAMPLES) % len(x)
+    noisy = layout.image is None or layout.families[0] == "bernoulli"
+    drawn = generate(record.members, x[rows], 0, noisy)
+    if isinstance(codec, Table):
+        drawn = torch.as_tensor(codec.encode(codec.decode(drawn.clamp(-1e6, 1e6), sample=True)))
+    samples = _modelled(record, drawn.masked_fill(y[rows].isnan(), torch.nan))
+    real = _modelled(record, y)
+    return [
+        generative.copying(samples, real),
+        generative.realism(samples, real, decisive=layout.image is None),
+    ]

@@ -1,0 +1,40 @@
+"""What goes on a fit's page."""
+
+from pathlib import Path
+from typing import Any
+
+from zoo.data import Table
+from zoo.diagnostics import Diagnosis, page, plots, traces
+from zoo.inference.held_out import gather, predicts
+from zoo.results.record import Record
+from zoo.results.verdicts import pit_counts
+from zoo.results.weighing import chain_draws
+
+
+def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any, y: Any) -> None:
+    """`data` is None, or rows that the fit can score."""
+    layout, figures, tables = record.blueprint.layout, {}, {}
+    counts = record.summary.get("pit_counts")
+    if data is not None:
+        tables["Scores on the rows given"] = fit.evaluate(data, y)
+        figures["The fit on the rows given"] = fit.plot(data, y)
+        if counts is not None or (predicts(layout) and not all(layout.classes) and record.summary):
+            counts = pit_counts(gather(record.members, *fit._rows(data, y)))
+    elif record.data is not None:
+        figures["The fit on its training rows, which flatter it"] = fit.plot()
+    elif layout.inputs is None:
+        figures["Samples"] = fit.plot()
+    if counts is not None:
+        figures["Where unseen outcomes fell in their predictions"] = traces.pit(counts)
+    if chain_draws(record.members):
+        figures["The chains"] = traces.chains(fit.history["loss"].reshape(len(record.members), -1))
+    else:
+        figures["Training"] = plots.loss(fit.history["loss"])
+    tables["Settings"] = fit.settings
+    modelled = "Modelled columns" if layout.inputs is None else "Outcomes"
+    for title, codec in ((modelled, record.schema.outcomes), ("Inputs", record.schema.inputs)):
+        if isinstance(codec, Table):
+            tables[title] = {column.name: column.classes or column.kind for column in codec.columns}
+    model = type(record.blueprint.recipe).__name__
+    title = f"{model} with {fit.settings['guide']}, fitted to {layout.rows:,} rows"
+    page.write(path, title, diagnosis, figures, tables)

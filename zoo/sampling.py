@@ -1,0 +1,102 @@
+"""`zoo.fit(model, "nuts", ...)`: the yardstick that shows what a guide loses."""
+
+from dataclasses import replace
+from typing import Any
+
+from tqdm.auto import tqdm
+
+from guides.catalogue import Choice
+from zoo import columns
+from zoo.data.messages import listing, notify
+from zoo.errors import DataError
+from zoo.inference.defaults import Options
+from zoo.inference.draws import Draws
+from zoo.inference.isolation import isolated
+from zoo.inference.nuts import run_chains
+from zoo.inference.pair import Blueprint
+from zoo.inference.tracing import TraceError
+from zoo.models import BNN
+from zoo.models.program import Layout
+from zoo.models.recipe import Recipe, require
+from zoo.results.record import Record
+from zoo.results.verdicts import examined
+from zoo.results.weighing import mixed
+
+CHAINS, DRAWS, FEWEST_DRAWS = 2, 300, 4
+HIDDEN, PRIOR_SCALE = (10,), 2.0
+MOST_WEIGHTS, MOST_WORK = 2000, 10_000_000
+"""The work of one gradient is rows times weights."""
+_INSTEAD = "Use a guide, such as mean-field"
+
+
+def sample(
+    model: Recipe, data: Any, y: Any, options: Options, progress: bool, **reading: Any
+) -> Record:
+    """`steps` is the number of draws in a chain, and `members` the number of chains."""
+    if not isinstance(model, BNN):
+        raise DataError(
+            f"nuts samples the weights of a small BNN. A {type(model).__name__} also has latent "
+            f"values for every row, which it does not sample. {_INSTEAD}."
+        )
+    draws, seed, where = int(options.steps or DRAWS), int(options.seed), options.where()
+    require("steps", draws, draws >= FEWEST_DRAWS, f"at least {FEWEST_DRAWS} for nuts")
+    chains = CHAINS if isinstance(options.members, str) else int(options.members)
+    kl_weight = 1.0 if isinstance(options.kl_weight, str) else float(options.kl_weight)
+    unused = [
+        name
+        for name in ("lr", "batch_size", "validation", "compile")
+        if getattr(options, name) not in (None, "auto", 0)
+    ]
+    if unused:
+        notify(
+            f"nuts takes every row at every step and tunes itself: it ignores {listing(unused)}."
+        )
+    with isolated(seed):
+        schema, layout, x, values = columns.describe(model, data, y, **reading)
+        recipe = _small(model, layout).settle(layout, compact=True)
+        _check_size(recipe.program(layout).priors.size, layout.rows)
+        blueprint = Blueprint(recipe, layout, Choice(Draws, {"count": draws}), False)
+        pairs, rows = blueprint.build(range(chains), where), (x.to(where), values.to(where))
+        for pair in pairs:
+            pair.model.start_from(*rows)
+        total = 2 * draws * chains
+        with tqdm(
+            total=total, desc="nuts", unit=" draws", disable=not progress, leave=False
+        ) as bar:
+            try:
+                traces = run_chains(pairs, *rows, kl_weight, bar.update)
+            except TraceError as error:
+                raise DataError(f"nuts cannot run this network: {error}. {_INSTEAD}.") from error
+    families = layout.families
+    settings = {k: v for k, v in recipe.options().items() if k != "network"} | {
+        "guide": "nuts",
+        "likelihood": families[0] if len(set(families)) == 1 else families,
+        "kl_weight": kl_weight,
+        "members": chains,
+        "steps": draws,
+        "validation": 0.0,
+        "recalibrated": False,
+        "device": str(where),
+        "standardize": bool(reading["standardize"]) and not recipe.pretrained,
+        "seed": seed,
+    }
+    history = {name: trace.flatten().numpy() for name, trace in traces.items()}
+    record = Record(schema, blueprint, pairs, settings, history, mixed(pairs, x), [], (x, values))
+    return examined(record, None)
+
+
+def _small(model: BNN, layout: Layout) -> BNN:
+    """Fill what was left open with choices that are quick to sample: few weights, and smooth."""
+    choices: dict[str, Any] = {"prior_scale": PRIOR_SCALE}
+    if model.network is None and not model.is_convolutional(layout):
+        choices |= {"hidden": HIDDEN, "activation": "tanh", "noise": "per-column"}
+    return replace(model, **{k: v for k, v in choices.items() if getattr(model, k) == "auto"})
+
+
+def _check_size(weights: int, rows: int) -> None:
+    if weights > MOST_WEIGHTS or weights * rows > MOST_WORK:
+        raise DataError(
+            f"nuts is for small models: up to {MOST_WEIGHTS:,} weights, and {MOST_WORK:,} rows "
+            f"times weights. This has {weights:,} weights and {rows:,} rows. {_INSTEAD}, or a "
+            "smaller `hidden` on a sample of the rows."
+        )
