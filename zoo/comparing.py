@@ -19,12 +19,12 @@ from zoo.folds import Folds
 from zoo.models import BNN, VAE
 from zoo.models.families import COUNTS, FAMILIES
 from zoo.models.recipe import Recipe
+from zoo.results.supervised import OutcomeFit
 from zoo.results.weighing import elbo
 
 Pairs = Mapping[str, tuple[Recipe, GuideLike]]
 
 _SCORES = ("rmse", "coverage_90", "accuracy", "ece")
-_MOST_GP_ROWS, _MOST_GP_INPUTS = 20_000, 50
 
 
 @dataclass
@@ -116,11 +116,11 @@ def _run(
             warnings.simplefilter("ignore", Notice)  # the last fit gives them once
             fit = fitting.fit(model, guide, *split.without(test), **options | split.reading)
             rows, outcomes = split.take(test)
-            if fit.schema.inputs is None:
-                densities.append(fit.log_prob(rows))
-            else:
+            if isinstance(fit, OutcomeFit):
                 densities.append(fit.predict(rows).log_prob(outcomes))
                 scores.append(fit.evaluate(rows, outcomes))
+            else:
+                densities.append(fit.log_prob(rows, outcomes))
         bar.update()
     start = time.perf_counter()
     fit = fitting.fit(model, guide, *given, **options)

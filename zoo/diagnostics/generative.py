@@ -6,20 +6,22 @@ from scipy.stats import rankdata
 from zoo.diagnostics.checks import FEWEST_ROWS
 from zoo.diagnostics.diagnosis import Check, skipped
 
-ACTIVE_VARIANCE = 0.01
+ACTIVE_SHARE = 0.05
 COPY_RATIO = 0.5
 MOST_EXTRA_COPIES = 0.1
 HIGHEST_AUC = 0.8
 _NEIGHBOURS = 10
 
 
-def latents(means: np.ndarray, decisive: bool = True) -> Check:
+def latents(z: np.ndarray, decisive: bool = True) -> Check:
     """The number of dimensions whose mean varies over the rows (Burda et al., 2016).
 
+    `z` is (rows, draws, dimensions). The variance of the means is taken as a share of that of all
+    the draws, since a learned prior has no fixed scale.
     Spare dimensions are meant to switch off, so only the collapse of all of them is a fault.
     """
-    active = int((means.var(axis=0) > ACTIVE_VARIANCE).sum())
-    message = f"{active} of {means.shape[1]} latent dimensions are in use."
+    active = int((z.mean(axis=1).var(axis=0) > ACTIVE_SHARE * z.var(axis=(0, 1))).sum())
+    message = f"{active} of {z.shape[2]} latent dimensions are in use."
     if not active:
         message += (
             " All have collapsed to the prior, so the fit takes columns to be independent. "

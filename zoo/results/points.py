@@ -55,9 +55,8 @@ def latent_use(record: Record, x: Tensor, y: Tensor) -> Check:
     x, y = (each.to(model.priors.scale.device) for each in shuffled(x, y, _SAMPLES))
     with isolated(0), torch.no_grad():
         noise = even_normals(8, model.noise_size, torch.default_generator).to(y)
-        z = model.network_inputs(model.given(x), y, torch.cat([noise, -noise])[None])[0]
-    means = z[:, : model.latent].unflatten(0, (len(x), -1)).mean(1)
-    return generative.latents(means.cpu().numpy(), decisive=model.layout.inputs is None)
+        z = model.propose(model.given(x), y, torch.cat([noise, -noise])[None])[0]
+    return generative.latents(z.cpu().numpy(), decisive=model.layout.inputs is None)
 
 
 def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:

@@ -1,0 +1,124 @@
+"""Plant faults in fits, and count how often the right check of `diagnose()` flags them."""
+
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.datasets import load_breast_cancer
+
+import zoo
+from benchmarks import harness
+
+ROWS = 500
+REGRESSION, CLASSES = ("concrete", "energy", "kin8nm"), ("cancer",)
+TABLES = ("penguins", "oil", "power")
+PENGUINS = ["Species", "Island", "Culmen Length (mm)", "Culmen Depth (mm)", "Body Mass (g)", "Sex"]
+RIGHT_CHECK = {
+    "stopped after 20 steps": ("convergence", ""),
+    "shuffled outcomes": ("signal", ""),
+    "noise ten times too small": ("calibration", "too narrow"),
+    "noise ten times too large": ("calibration", "too wide"),
+    "heavy tails": ("predictive", "too heavy"),
+    "every input shifted": ("shift", ""),
+    "one input shifted": ("shift", ""),
+    "collapsed VAE": ("latents", ""),
+    "memorising VAE": ("copying", ""),
+}
+
+fit = partial(zoo.fit, progress=False)
+
+
+def load(folder: Path, name: str, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Up to 500 training rows and 300 others. An outcome is the column `y`."""
+    if name == "cancer":
+        table = load_breast_cancer(as_frame=True).frame.rename(columns={"target": "y"})
+    elif name == "penguins":
+        table = pd.read_csv(folder / "tables/penguins_raw.csv")[PENGUINS].dropna()
+    elif name == "oil":
+        table = pd.read_csv(folder / "tables/oil_flow.csv").drop(columns="phase")
+    else:
+        source = np.load(folder / f"uci/{name}.npz")
+        table = pd.DataFrame(source["x"]).add_prefix("x").assign(y=source["y"].ravel())
+    table = table.sample(frac=1, random_state=seed).reset_index(drop=True)
+    rows = min(ROWS, len(table) * 3 // 4)
+    return table[:rows], table[rows : rows + 300]
+
+
+def failures(diagnosis: zoo.Diagnosis) -> dict[str, str]:
+    return {check.name: check.message for check in diagnosis if check.verdict == "FAIL"}
+
+
+def sound_and_shifted(result: Any, test: pd.DataFrame, seed: int) -> dict[str, Any]:
+    inputs = test.drop(columns="y") if result.schema.inputs else test
+    spread = inputs.select_dtypes("number").std()
+    one = np.random.default_rng(seed).choice(spread.index)
+    moves = {"every input shifted": 2 * spread, "one input shifted": 4 * spread[[one]]}
+    found = {"sound": result.diagnose(), "sound, on new rows": result.diagnose(test)}
+    for fault, move in moves.items():
+        found[fault] = result.diagnose(inputs.assign(**{k: inputs[k] + v for k, v in move.items()}))
+    return found
+
+
+def supervised(folder: Path, data: str, seed: int) -> dict[str, Any]:
+    """Each fault is one change to the default fit."""
+    (train, test), rng = load(folder, data, seed), np.random.default_rng(seed)
+
+    def trained(model: zoo.BNN, y: Any = train["y"], guide: str = "auto", **options: Any) -> Any:
+        return fit(model, guide, train.assign(y=y), target="y", seed=seed, **options)
+
+    sound = trained(zoo.BNN())
+    found = sound_and_shifted(sound, test, seed)
+    found["stopped after 20 steps"] = trained(zoo.BNN(), steps=20, members=1).diagnose()
+    found["shuffled outcomes"] = trained(zoo.BNN(), rng.permutation(train["y"])).diagnose()
+    if data not in CLASSES:
+        error = sound.evaluate(test)["rmse"]
+        found["noise ten times too small"] = trained(zoo.BNN(noise=error / 10)).diagnose()
+        found["noise ten times too large"] = trained(zoo.BNN(noise=error * 10)).diagnose()
+        wild = train["y"] + 2 * error * rng.standard_t(2, len(train))
+        found["heavy tails"] = trained(zoo.BNN(likelihood="normal"), wild).diagnose()
+    return {"failed": {fault: failures(diagnosis) for fault, diagnosis in found.items()}}
+
+
+def generative(folder: Path, data: str, seed: int) -> dict[str, Any]:
+    train, test = load(folder, data, seed)
+    found = sound_and_shifted(fit(zoo.VAE(), "auto", train, seed=seed), test, seed)
+    quick = partial(fit, guide="map", seed=seed, validation=0, compile=False)
+    plain = partial(zoo.VAE, importance_samples=1)
+    found["stopped after 20 steps"] = quick(plain(), data=train, steps=20).diagnose()
+    found["collapsed VAE"] = quick(plain(beta=50), data=train, steps=500).diagnose()
+    # Few rows, a weak prior and a long run let the latent's prior put a component on each row.
+    roomy = plain(prior_scale=30, likelihood="normal")
+    found["memorising VAE"] = quick(roomy, data=train[:30], steps=2500, batch_size=30).diagnose()
+    return {"failed": {fault: failures(diagnosis) for fault, diagnosis in found.items()}}
+
+
+def summary(results: pd.DataFrame) -> pd.DataFrame:
+    rows = []
+    for job in results.itertuples():
+        for fault, failed in job.failed.items():  # type: ignore[union-attr]
+            check, words = RIGHT_CHECK.get(fault, ("any", ""))
+            flagged = bool(failed) if check == "any" else check in failed and words in failed[check]
+            rows.append({"fault": fault, "check": check, "flagged": flagged})
+            if flagged == (check == "any"):
+                print(f"{job.data}, seed {job.seed}, {fault}: {failed or 'not flagged'}")
+    return (
+        pd.DataFrame(rows).groupby(["fault", "check"], sort=False)["flagged"].agg(["sum", "size"])
+    )
+
+
+def main() -> None:
+    arguments = harness.parser(__doc__)
+    arguments.add_argument("--seeds", type=int, default=4)
+    options = harness.start(arguments)
+    ledger = harness.Ledger(options.out / "diagnostics.jsonl")
+    for seed in range(options.seeds):
+        for job, sets in ((supervised, REGRESSION + CLASSES), (generative, TABLES)):
+            for data in sets:
+                ledger.once(partial(job, options.data), data=data, seed=seed)
+    print(summary(ledger.frame()).to_string())
+
+
+if __name__ == "__main__":
+    main()
