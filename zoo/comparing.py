@@ -4,7 +4,7 @@ import inspect
 import time
 import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from zoo import fitting
 from zoo.data.messages import notify
 from zoo.errors import DataError, Notice
 from zoo.folds import Folds
+from zoo.inference.defaults import Options
 from zoo.models import BNN, VAE
 from zoo.models.families import COUNTS, FAMILIES
 from zoo.models.recipe import Recipe
@@ -86,9 +87,11 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
             raise DataError(f"{shape}, but {name!r} is not a model and a guide.")
     if data is None:
         raise DataError("There is no data. Call zoo.compare(pairs, data, ...).")
-    known = set(inspect.signature(fitting.fit).parameters) - {"model", "guide", "checkpoint"}
+    parameters = inspect.signature(fitting.fit).parameters
+    known = set(parameters) - {"model", "guide", "checkpoint"}
     if unknown := sorted(options.keys() - known):
         raise DataError(f"compare has no option {unknown[0]!r}.")
+    Options(**{f.name: options.get(f.name, parameters[f.name].default) for f in fields(Options)})
 
 
 def usual_pairs(split: Folds) -> Pairs:
@@ -105,6 +108,13 @@ def usual_pairs(split: Folds) -> Pairs:
     return pairs
 
 
+def _fit(*arguments: Any, **options: Any) -> Any:
+    fit = fitting.fit(*arguments, **options)
+    if fit.settings.get("interrupted"):  # `zoo.fit` answers Ctrl-C with the fit so far
+        raise KeyboardInterrupt
+    return fit
+
+
 def _run(
     model: Recipe, guide: GuideLike, given: Any, split: Folds, options: Any, bar: "tqdm[Any]"
 ) -> _Entry:
@@ -114,7 +124,7 @@ def _run(
     for test in split.tests:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Notice)  # the last fit gives them once
-            fit = fitting.fit(model, guide, *split.without(test), **options | split.reading)
+            fit = _fit(model, guide, *split.without(test), **options | split.reading)
             rows, outcomes = split.take(test)
             if isinstance(fit, OutcomeFit):
                 densities.append(fit.predict(rows).log_prob(outcomes))
@@ -123,7 +133,7 @@ def _run(
                 densities.append(fit.log_prob(rows, outcomes))
         bar.update()
     start = time.perf_counter()
-    fit = fitting.fit(model, guide, *given, **options)
+    fit = _fit(model, guide, *given, **options)
     row = {"elbo": elbo(fit._record), "seconds": time.perf_counter() - start}
     row |= {"ok": fit.diagnose().ok, "fit": fit, **pd.DataFrame(scores).mean().filter(_SCORES)}
     return _Entry(np.concatenate(densities), row)

@@ -6,9 +6,9 @@ import sys
 
 import numpy as np
 import pytest
-from scipy.stats import norm
+from scipy.stats import multivariate_normal, norm
 
-from zoo.diagnostics import checks
+from zoo.diagnostics import chains, checks
 from zoo.diagnostics.arviz import _arviz, container, psis_loo
 
 NOISE = 0.5
@@ -52,6 +52,39 @@ def test_pareto_k_singles_out_an_influential_row():
     assert checks.loo(log_likelihood).verdict == "note"
 
 
+@pytest.mark.parametrize(("width", "good"), [(1, True), (1.2, True), (0.3, False)])
+def test_k_hat_is_large_only_for_a_guide_that_is_too_narrow(width, good):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(40, 3))
+    y = x @ [1.0, -2.0, 0.5] + rng.normal(0, NOISE, 40)
+    mean, covariance = posterior(x, y)
+    guide = multivariate_normal(mean, width**2 * covariance)
+    weights = guide.rvs(4000, random_state=rng)
+    joint = norm.logpdf(y, weights @ x.T, NOISE).sum(1) + norm.logpdf(weights).sum(1)
+    check = checks.k_hat(joint - guide.logpdf(weights))
+    assert (check.passed, check.decisive) == (good, False)
+    assert check.value < 0.3 if good else check.value > 0.8  # in theory 1 − width², or below zero
+
+
+def test_chains_must_agree_and_move():
+    draws = np.random.default_rng(0).normal(size=(2, 300, 3))
+    apart = draws + np.array([0, 1])[:, None, None]
+    assert chains.convergence(draws, apart).passed
+    assert chains.convergence(draws[:1, :299], draws[:1]).value == pytest.approx(1, abs=0.03)
+    assert chains.convergence(apart, draws).value > 1.1
+    for faulty in (apart, draws.cumsum(1), np.ones_like(draws), draws[:, :5]):
+        assert chains.convergence(faulty, draws).passed is False
+    assert chains.divergences(np.arange(600) < 3).passed
+    assert chains.divergences(np.arange(600) < 30).passed is False
+
+
+def test_container_splits_chains_but_not_the_prior():
+    groups = {"posterior": {"w": np.arange(6.0)}, "prior": {"w": np.arange(5.0)}}
+    data = container(groups, {}, {}, chains=2)
+    assert data["posterior"]["w"].values.tolist() == [[0, 1, 2], [3, 4, 5]]
+    assert data["prior"]["w"].shape == (1, 5)
+
+
 def test_tied_draws():
     tied = np.column_stack([np.full(200, -1.0), np.repeat([-1.0, -2.0], 100)])
     elpd, _, k = psis_loo(tied)
@@ -87,7 +120,7 @@ def test_container_has_one_chain_and_named_dimensions():
 
 def test_imports_are_lazy_and_silent(tmp_path):
     program = (
-        "import sys; from zoo.diagnostics import arviz, checks, plots, scores\n"
+        "import sys; from zoo.diagnostics import arviz, checks, page, plots, scores\n"
         "assert not {'arviz', 'matplotlib', 'torch', 'pandas'} & set(sys.modules)\n"
         "import matplotlib.font_manager, os; os.environ['XDG_CACHE_HOME'] = sys.argv[1]\n"
         "arviz.container({'posterior': {'w': [0.0, 1.0]}}, {}, {})"
