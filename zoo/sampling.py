@@ -76,6 +76,7 @@ def sample(
         "steps": draws,
         "validation": 0.0,
         "recalibrated": False,
+        "interrupted": False,
         "device": str(where),
         "standardize": bool(reading["standardize"]) and not recipe.pretrained,
         "seed": seed,

@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from zoo.data import Schema
+from zoo.data.messages import notify
 from zoo.diagnostics import Diagnosis
 from zoo.errors import DataError
 from zoo.files import replacing
 from zoo.inference.posterior import Posterior
+from zoo.inference.ranks import is_first
 from zoo.models.recipe import is_positive, require
 from zoo.results import exporting, reporting, storage, verdicts
 from zoo.results.record import Record
@@ -119,6 +121,8 @@ class Fit:
         A guide gives one chain, and nuts its own. Of large data, it takes a sample of the rows.
         """
         rows = self._rows(data, y)
+        if data is None and len(rows[0]) < self.model.layout.rows:
+            notify(f"The data was streamed, so the export draws on {len(rows[0]):,} sampled rows.")
         count = exporting.draw_count(self._record.members, draws)
         posterior = self._posterior(count, seed, samples=16)
         return exporting.export(posterior, self.schema.outcomes, *rows, seed)
@@ -134,6 +138,8 @@ class Fit:
 
         `data` should be rows that the fit has not seen, as for `diagnose`.
         """
+        if not is_first():  # under torchrun, every rank holds the same fit
+            return
         with replacing(path) as scratch:
             diagnosis = self.diagnose(data, y)
             if self._unlabelled(data, y) is not None:
@@ -142,8 +148,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write one file, with no pickle in it. A failure leaves any earlier file as it was."""
-        with replacing(path) as scratch:
-            scratch.write_bytes(storage.dumps(self._record, include_data))
+        storage.save(self._record, path, include_data)
 
     def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:
         blueprint = self._record.blueprint
