@@ -7,6 +7,7 @@ from zoo.errors import DataError, Notice, TrainingError
 
 if TYPE_CHECKING:
     from zoo import datasets
+    from zoo.comparing import compare
     from zoo.data import read
     from zoo.diagnostics import Diagnosis
     from zoo.fitting import fit
@@ -24,6 +25,7 @@ __all__ = [
     "Notice",
     "Prediction",
     "TrainingError",
+    "compare",
     "datasets",
     "fit",
     "load",
@@ -37,6 +39,7 @@ _HOMES = {
     "VAE": "models",
     "Diagnosis": "diagnostics",
     "Prediction": "results.prediction",
+    "compare": "comparing",
     "fit": "fitting",
     "load": "results.loading",
     "read": "data",

@@ -65,8 +65,8 @@ class Folds:
         # What is modelled must not depend on the fold: without its one 2, a column is 0/1 classes.
         kinds = {c.name: c.kind for c in columns if not (classes and c.classes)}
         pinned = {"types": {**(reading.get("types") or {}), **kinds}}
-        rows = (outcomes, None) if inputs is None else (inputs, outcomes)
-        return cls(schema, *rows, tests, pinned)
+        data, y = (outcomes, None) if inputs is None else (inputs, outcomes)
+        return cls(schema, data, y, tests, pinned)
 
     @property
     def rows(self) -> int:

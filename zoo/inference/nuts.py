@@ -49,12 +49,10 @@ class Potential:
             with torch.enable_grad():
                 given = poutine.condition(model, data=guide.by_site(flat))
                 sites = poutine.trace(given).get_trace(x, y).nodes
-                prior, fit = (
-                    sum(sites[name]["fn"].log_prob(sites[name]["value"]).sum() for name in names)
-                    for names in ([site.name for site in model.priors.sites], ["y"])
-                )
+                names = [*(site.name for site in model.priors.sites), "y"]
+                *priors, fit = (sites[n]["fn"].log_prob(sites[n]["value"]).sum() for n in names)
                 offsets = parameters_to_vector([flat[:0], *theta]) - self.centre
-                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - prior - fit / kl_weight
+                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - sum(priors) - fit / kl_weight
                 slopes = torch.autograd.grad(energy, [flat, *theta])
             return energy.detach(), parameters_to_vector(slopes), fit.detach()
 

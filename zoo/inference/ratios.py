@@ -28,7 +28,7 @@ def log_ratios(pair: Pair, x: Tensor, y: Tensor, kl_weight: float, draws: int) -
 
     def log_density(trace: poutine.Trace) -> Tensor:
         sites = (s for s in trace.nodes.values() if s["type"] == "sample")
-        return sum(s["fn"].log_prob(s["value"]).double() for s in sites)
+        return torch.stack([s["fn"].log_prob(s["value"]).double() for s in sites]).sum(0)
 
     with isolated(0), pyro.validation_enabled(False):
         with pyro.plate("draws", draws, dim=-1):

@@ -40,13 +40,21 @@ def draw_count(members: Sequence[Pair], asked: int | None) -> int:
     return asked or max(min(usual, MOST_VALUES // model.priors.size), 4)
 
 
-def export(posterior: Posterior, outcomes: Codec, x: Tensor, y: Tensor, seed: int | None) -> Any:
+def export(
+    posterior: Posterior,
+    outcomes: Codec,
+    x: Tensor,
+    y: Tensor,
+    seed: int | None,
+    prior: Posterior | None = None,
+) -> Any:
     """The modelled values are `y`, in the user's units, with classes as their codes.
 
     The log likelihood is joint over a row's columns and unscaled, with any latent integrated out.
     """
     members, most = posterior.members, max(1, MOST_VALUES // (posterior.draws * y.shape[1]))
-    kept = spread_out(*[torch.arange(len(y))] * 2, most)[0].sort().values
+    positions = torch.arange(len(y))
+    kept = spread_out(positions, positions, most)[0].sort().values
     if len(kept) < len(y):
         notify(
             f"To stay within memory, the export holds a sample of {len(kept):,} of the {len(y):,} "
@@ -54,7 +62,7 @@ def export(posterior: Posterior, outcomes: Codec, x: Tensor, y: Tensor, seed: in
         )
     x, y = x[kept], y[kept].to(posterior.device)
     prior_draws = min(posterior.draws, _PRIOR_DRAWS)
-    prior = Posterior([Untrained(members[0])], prior_draws, seed, samples=1)
+    prior = prior or Posterior([Untrained(members[0])], prior_draws, seed, samples=1)
     scores = posterior.over_rows(lambda m, rows: m.log_likelihood(y[rows]), x, y, axis=1)
 
     def shown(values: Tensor) -> dict[str, np.ndarray]:

@@ -12,6 +12,7 @@ from zoo.data.messages import notify
 from zoo.diagnostics import Diagnosis
 from zoo.errors import DataError
 from zoo.files import replacing
+from zoo.inference.held_out import Evidence, gather
 from zoo.inference.posterior import Posterior
 from zoo.inference.ranks import is_first
 from zoo.models.recipe import is_positive, require
@@ -97,6 +98,9 @@ class Fit:
         inputs = self._unlabelled(data, y)
         rows = self._rows(data, y) if inputs is None else (inputs, None)
         return verdicts.diagnose(self._record, *rows)
+
+    def _evidence(self, data: Any, y: Any) -> Evidence:
+        return gather(self._record.members, *self._rows(data, y))
 
     def _unlabelled(self, data: Any, y: Any) -> Tensor | None:
         """The encoded inputs, if `data` has no outcome at all."""

@@ -5,7 +5,7 @@ from typing import Any
 
 from zoo.data import Table
 from zoo.diagnostics import Diagnosis, page, plots, traces
-from zoo.inference.held_out import gather, predicts
+from zoo.inference.held_out import predicts
 from zoo.results.record import Record
 from zoo.results.verdicts import pit_counts
 from zoo.results.weighing import chain_draws
@@ -18,8 +18,8 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
     if data is not None:
         tables["Scores on the rows given"] = fit.evaluate(data, y)
         figures["The fit on the rows given"] = fit.plot(data, y)
-        if counts is not None or (predicts(layout) and not all(layout.classes) and record.summary):
-            counts = pit_counts(gather(record.members, *fit._rows(data, y)))
+        if counts is not None or (predicts(layout) and not all(layout.classes)):
+            counts = pit_counts(fit._evidence(data, y))
     elif record.data is not None:
         figures["The fit on its training rows, which flatter it"] = fit.plot()
     elif layout.inputs is None:
