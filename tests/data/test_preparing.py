@@ -165,3 +165,11 @@ def test_dates_saved_as_numbers_get_a_notice_and_can_be_declared(numbers):
     column = prepare(frame, target="y", types={"Order Date": "date"})[0].inputs.columns[0]
     ends = pd.to_datetime([column.low, column.high], unit="s")
     assert ends.tolist() == [pd.Timestamp("2024-01-01"), pd.Timestamp("2024-03-15")]
+
+
+def test_tables_beyond_the_limits_are_refused_before_they_are_encoded():
+    with pytest.raises(DataError, match="100,001 columns"):
+        prepare(np.zeros((2, 100_001)), [1.5, 2.5])
+    rows = np.arange(500_000)
+    with pytest.raises(DataError, match="need 19 GB"):
+        prepare(rows % 10_000, rows / 7, types={"x0": "category"})

@@ -21,6 +21,10 @@ from zoo.data.spelling import fold, require
 from zoo.data.table import Table
 from zoo.errors import DataError
 
+MOST_COLUMNS = 100_000
+MOST_VALUES = 1 << 32
+"""Of the encoded inputs, in which a category takes a value for each class."""
+
 
 def prepare(
     data: Any,
@@ -53,6 +57,11 @@ def prepare(
     pictured = is_images(data)
     if pictured and (targets or dropped):
         raise DataError("Images have no columns for target or drop to name. Give labels as y.")
+    if not pictured and len(data.shape) == 2 and data.shape[1] > MOST_COLUMNS:
+        raise DataError(
+            f"The data has {data.shape[1]:,} columns and the limit is {MOST_COLUMNS:,}. "
+            "Rows go along the first axis: transpose it, or keep fewer columns."
+        )
     x: Any = data if pictured else named(data, "x")
     _check_size(x)
     names = [] if pictured else list(x.columns)
@@ -93,6 +102,8 @@ def prepare(
         wider = (offered, [name for name in names if name not in targets], names)
         layouts = dict.fromkeys(tuple(layout) for layout in wider if len(layout) > len(columns))
         rest = Table(columns, tuple(layouts), _form(data))
+        if not modelled:
+            _check_values(len(x), rest)
         if plain and all(column.kind != "date" for column in columns):
             x = x.to_numpy()
     if outcomes is None:
@@ -112,6 +123,16 @@ def _check_size(rows: Any) -> None:
         raise DataError("The data has a single row (1 sample). Fitting needs at least two.")
     if not rows.size:
         raise DataError(f"The data is empty: its shape is {rows.shape}. Fitting needs two rows.")
+
+
+def _check_values(rows: int, table: Table) -> None:
+    (width,) = table.feature_shape
+    if rows * width > MOST_VALUES:
+        raise DataError(
+            f"{rows:,} rows of {width:,} encoded values need {rows * width / 2**28:,.0f} GB, and "
+            f"the limit in memory is {MOST_VALUES // 2**28} GB. Drop columns with many categories, "
+            "or pass the path of a Parquet or .npy file, which is streamed."
+        )
 
 
 def _columns(wanted: Iterable[Any], names: list[str], data: Any, purpose: str) -> list[str]:
