@@ -45,6 +45,7 @@ _RECIPE: dict[str, dict[str, Any]] = {
     "--kernel": {"multiple": True, "metavar": "NAME", "help": "Repeat it for a sum of kernels."},
     "--lengthscale": {"type": float, "metavar": "X", "help": "Fix the kernel's lengthscale."},
     "--variance": {"type": float, "metavar": "X", "help": "Fix the kernel's variance."},
+    "--horizon": {"type": int, "metavar": "N", "help": "Steps that a training window runs free."},
     "--lags": {"type": int, "metavar": "N", "help": "Past steps that a recurrent model sees."},
 }
 

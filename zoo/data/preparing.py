@@ -42,7 +42,7 @@ def prepare(
     With no outcome, a `latent` model's outcomes are all of the data and its inputs are None.
     `classes` makes outcomes classes (True) or numbers (False) whatever they look like.
     """
-    targets, dropped, declared = several(target), several(drop), _checked(types or {})
+    targets, dropped, declared = several(target), several(drop), checked_kinds(types or {})
     labelled = {fold(name) for name, kind in declared.items() if kind == "category"}
     labelled |= set(map(fold, targets)) if classes else set()
     data = native(data, lambda name: fold(name) in labelled | set(map(fold, dropped)))
@@ -67,13 +67,13 @@ def prepare(
     names = [] if pictured else list(x.columns)
     if not pictured and x.index.name == LINE:
         x = x.assign(**{n: declared_labels(x[n]) for n in names if fold(n) in labelled})
-    targets = list(dict.fromkeys(_columns(targets, names, data, "named as the target")))
-    dropped = [n for n in _columns(dropped, names, data, "named in drop") if n not in targets]
+    targets = list(dict.fromkeys(columns_named(targets, names, data, "named as the target")))
+    dropped = [n for n in columns_named(dropped, names, data, "named in drop") if n not in targets]
     given = data if y is None else native(y)
     out = x[targets] if targets else None if y is None else _outcomes(given, data)
     known = names + (list(out.columns) if isinstance(out, pd.DataFrame) else [])
     kinds = dict(
-        zip(_columns(declared, known, data, "named in types"), declared.values(), strict=True)
+        zip(columns_named(declared, known, data, "named in types"), declared.values(), strict=True)
     )
 
     outcomes: Codec | None = None
@@ -111,7 +111,7 @@ def prepare(
     return Schema(rest, outcomes, tuple(targets)), x, out
 
 
-def _checked(types: Mapping[Any, Any]) -> dict[Any, Kind]:
+def checked_kinds(types: Mapping[Any, Any]) -> dict[Any, Kind]:
     for name, kind in types.items():
         if kind not in get_args(Kind):
             raise DataError(f"types[{name!r}] is {kind!r}. Use 'number', 'category' or 'date'.")
@@ -135,7 +135,7 @@ def _check_values(rows: int, table: Table) -> None:
         )
 
 
-def _columns(wanted: Iterable[Any], names: list[str], data: Any, purpose: str) -> list[str]:
+def columns_named(wanted: Iterable[Any], names: list[str], data: Any, purpose: str) -> list[str]:
     """The columns that an option names. An array's can be named by position."""
     width = data.shape[1] if isinstance(data, np.ndarray) and data.ndim == 2 else 0
     spelled = [

@@ -79,10 +79,10 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
     return options if choice.family in _FAMILIES.values() else None
 
 
-def loads(content: bytes, name: str, modules: Any, guide: GuideLike | None) -> Record:
+def loads(
+    content: bytes, name: str, modules: Mapping[str, nn.Module], guide: GuideLike | None
+) -> Record:
     """`modules` holds the user's own modules by the name of their option."""
-    if not isinstance(modules, Mapping):
-        modules = {} if modules is None else {"network": modules}
     description, tensors = archive.unpack("saved fit", content, name)
     try:
         return _rebuild(description, tensors, modules, guide)
