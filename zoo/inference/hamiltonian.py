@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 LogDensity = Callable[[Tensor], Tensor]
-"""(rows, chains, size) ↦ (rows, chains). Each row is a problem of its own."""
+"""(rows, variants, chains, size) ↦ (rows, variants, chains), or that of the first variant alone.
+
+Each row is a problem of its own. Its variants are close enough to share a shape and a step size.
+"""
 
 WARM_UP, KEPT = 8, 4
 _LEAPS = 3
@@ -16,9 +19,9 @@ _NUDGE = 0.03
 
 class Chains(NamedTuple):
     path: Tensor
-    """The last states: (rows, KEPT, chains, size)."""
+    """The last states: (rows, variants, KEPT × chains, size), with the very last at the end."""
     shape: Tensor
-    """A symmetric root of each row's rough covariance: (rows, size, size)."""
+    """A symmetric root of each row's rough covariance: (rows, 1, size, size)."""
 
 
 def _with_slope(density: LogDensity, z: Tensor) -> tuple[Tensor, Tensor]:
@@ -31,25 +34,24 @@ def _with_slope(density: LogDensity, z: Tensor) -> tuple[Tensor, Tensor]:
 def _shape(density: LogDensity, z: Tensor) -> Tensor:
     """From the curvature at one point of each row, and never wider than a standard Normal."""
     nudges = _NUDGE * torch.eye(z.shape[-1] + 1).to(z)[:, 1:]
-    slopes = _with_slope(density, z[:, :1] + nudges)[1]
-    curvature = ((slopes[:, :1] - slopes[:, 1:]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
+    slopes = _with_slope(density, z[:, :1, :1] + nudges)[1]
+    curvature = ((slopes[:, :, :1] - slopes[:, :, 1:]) / _NUDGE).nan_to_num(0.0, 0.0, 0.0)
     values, axes = torch.linalg.eigh((curvature + curvature.mT).double() / 2)
-    return (axes * values.abs().clamp(min=1).rsqrt()[:, None] @ axes.mT).to(z)
+    return (axes * values.abs().clamp(min=1).rsqrt()[..., None, :] @ axes.mT).to(z)
 
 
 def run_chains(density: LogDensity, z: Tensor, streams: int) -> Chains:
     """Move the chains at z. `streams` is 1 for rows to share their random numbers, or the rows."""
-    rows, chains, size = z.shape
-    step = z.new_full((rows, 1, 1), 0.5)
+    step = z.new_full((len(z), 1, 1, 1), 0.5)
     value, slope = _with_slope(density, z)
     path = []
     for turn in range(WARM_UP + KEPT):
         if turn in (0, WARM_UP // 2):
             shape = _shape(density, z)
-        momentum = torch.randn(streams, chains, size).to(z)
+        momentum = torch.randn(streams, *z.shape[1:]).to(z)
         if streams == 1:
             # Opposite pairs, whose errors cancel in a mean.
-            momentum[:, 1::2] = -momentum[:, : chains - 1 : 2]
+            momentum[:, :, 1::2] = -momentum[:, :, :-1:2]
         leap = step * (0.8 + 0.4 * torch.rand(()))
         end, end_slope, speed = z, slope, momentum
         for _ in range(_LEAPS):
@@ -59,11 +61,11 @@ def run_chains(density: LogDensity, z: Tensor, streams: int) -> Chains:
             speed = speed + leap / 2 * end_slope @ shape
         gain = end_value - value - (speed.square() - momentum.square()).sum(-1) / 2
         chance = gain.clamp(max=0).exp().nan_to_num(0.0)
-        moved = torch.rand(streams, chains).to(z) < chance
+        moved = torch.rand(streams, *z.shape[1:3]).to(z) < chance
         value = torch.where(moved, end_value, value)
         z, slope = (torch.where(moved[..., None], *both) for both in ((end, z), (end_slope, slope)))
         if turn < WARM_UP:
-            step = (step * (chance.mean(1)[:, None, None] - 0.75).exp()).clamp(max=0.6)
+            step = (step * (chance.mean((1, 2)).view_as(step) - 0.75).exp()).clamp(max=0.6)
         else:
             path.append(z)
-    return Chains(torch.stack(path, 1), shape)
+    return Chains(torch.cat(path, 2), shape)

@@ -64,7 +64,15 @@ class VAEModel(LatentProgram):
         return self.encoder(self.likelihood.features(y, self.layout.gaps), x.flatten(1))
 
     def habits(self) -> Habits:
-        return Habits()
+        rows = self.layout.rows
+        if self.layout.image is None and self.likelihood.columns <= 200:
+            batch = 64 if self.importance_samples > 1 else 128
+            stage = min(max(50 * rows // batch, 1000), 5000)
+            return Habits(batch_size=batch, stage=stage, kl_weights=(0.03, 0.1, 0.3, 1.0))
+        # A step is costly here, and with many rows the weights' KL matters little.
+        many, stage = rows > 10_000, min(max(15 * rows // 128, 600), 4000)
+        weights = (0.03,) if many else (0.03, 0.2, 1.0)
+        return Habits(stage=stage, doublings=2 if many else 3, kl_weights=weights)
 
     def augment(self, y: Tensor) -> Tensor:
         """Draw binary pixels afresh from their grey levels."""

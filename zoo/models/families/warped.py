@@ -20,11 +20,14 @@ _LOGISTIC_DEVIATION = math.pi / math.sqrt(3)
 
 def _interpolate(at: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
     """Each column of `at` (..., columns) through its own row of knots, and straight on beyond."""
-    flat = at.reshape(-1, at.shape[-1]).T.to(knots.dtype).contiguous()
-    left = (torch.searchsorted(knots, flat) - 1).clamp(0, knots.shape[1] - 2)
-    slopes = heights.diff(dim=1) / knots.diff(dim=1).clamp(min=1e-30)
-    result = heights.gather(1, left) + slopes.gather(1, left) * (flat - knots.gather(1, left))
-    return result.T.reshape(at.shape)
+    at, knots, heights = at.to(knots.dtype), knots.flatten(), heights.flatten()
+    left = (KNOTS * torch.arange(at.shape[-1], device=at.device)).expand(at.shape)
+    # Bisection by hand, which the compiler fuses and `searchsorted` would keep it from doing.
+    for power in reversed(range(KNOTS.bit_length() - 1)):
+        further = left + 2**power
+        left = torch.where(knots[further] < at, further, left)
+    slopes = heights.diff() / knots.diff().clamp(min=1e-30)
+    return heights[left] + slopes[left] * (at - knots[left])
 
 
 class Warped(Normal):
@@ -97,7 +100,7 @@ class _WarpedLogistic(dist.TorchDistribution):
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
         """By the trapezoid rule over the noise, measured from the median."""
-        nodes = torch.linspace(-8, 8, 25)
+        nodes = torch.linspace(-8, 8, 41)
         weights = F.normalize(nodes.sigmoid() * (-nodes).sigmoid(), 1, 0)
         median = self._at(0.0)
         first, second = torch.zeros_like(median), torch.zeros_like(median)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-_HEAPS, _BINS = 96, 24
-KNOTS = 2 * _HEAPS + 3 * _BINS + 8
+_HEAPS, _BINS = 88, 24
+KNOTS = 257
+"""Room for two for each heap and three for each bin. They make a power of two of pieces."""
 
 
 class Warp(NamedTuple):
@@ -66,6 +67,9 @@ def _heaped(values: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
     expected = step * (total[high + 1] - total[low] - counts) / (values[high] - values[low])
     chance = special.gammainc(counts, expected) / -np.expm1(-expected)
     excess = np.where(chance < 0.01, np.maximum(counts - expected - 0.3, 0), 0)
+    if (counts == 1).sum() < 0.01 * total[-1] and len(values) <= _HEAPS:
+        # A new level would be a surprise (Good 1953), so every one is a heap.
+        excess = counts - 0.3
     excess[np.argsort(-excess, kind="stable")[_HEAPS:]] = 0
     return excess
 

@@ -1,0 +1,102 @@
+"""VAEs on images: MNIST's likelihood, Frey faces with half their pixels, and digits to order."""
+
+import argparse
+import time
+import warnings
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+from PIL import Image
+
+import zoo
+from benchmarks.harness import Ledger, parser, start, with_error
+from zoo.diagnostics.plots import image_grid
+
+fit = partial(zoo.fit, progress=False)
+BINARY = zoo.VAE(likelihood="bernoulli")
+RUNS: dict[str, dict[str, Any]] = {
+    "classic": {"model": replace(BINARY, flow=1), "guide": "map", "steps": 34_000, "validation": 0},
+    "default": {"model": BINARY, "guide": "auto"},
+}
+
+
+def save_grid(options: argparse.Namespace, name: str, images: np.ndarray) -> None:
+    Image.fromarray(image_grid(images[:, None] / 255)).save(options.out / f"{name}.png")
+
+
+def train(options: argparse.Namespace) -> None:
+    """Timed, compiling included, so run it alone and with `--threads 2`."""
+    images = np.load(options.data / "images/mnist.npz")["x_train"]
+
+    def job(run: str) -> dict[str, Any]:
+        began = time.perf_counter()
+        result = fit(data=images, **RUNS[run])
+        seconds = time.perf_counter() - began
+        result.save(options.out / f"mnist_{run}.zoo")
+        save_grid(options, f"mnist_{run}", result.generate(100, noise=False, seed=0))
+        return {"seconds": seconds, "threads": options.threads, "steps": result.settings["steps"]}
+
+    ledger = Ledger(options.out / "mnist_training.jsonl")
+    ledger.once(job, run=options.run)
+    print(ledger.frame())
+
+
+def score(options: argparse.Namespace) -> None:
+    """Test digits are binarised once, and scored in blocks of 250 so that the run can resume."""
+    grey = np.load(options.data / "images/mnist.npz")["x_test"]
+    rng = np.random.default_rng(0)
+    digits = rng.permutation(255 * (rng.random(grey.shape) < grey / 255).astype(np.uint8))
+    result = zoo.load(options.out / f"mnist_{options.run}.zoo")
+    draws = 1 if result.settings["guide"] == "map" else 8
+
+    def job(block: int) -> dict[str, float]:
+        rows = digits[250 * block : 250 * (block + 1)]
+        return {
+            "nll": -result.log_prob(rows, samples=5000 // draws, draws=draws, seed=block).mean()
+        }
+
+    ledger = Ledger(options.out / f"mnist_{options.run}.jsonl")
+    for block in range(options.digits // 250):
+        ledger.once(job, block=block)
+    print(with_error(ledger.frame()["nll"]), "nats on", 250 * len(ledger.frame()), "digits")
+
+
+def frey(options: argparse.Namespace) -> None:
+    rng = np.random.default_rng(0)
+    faces = rng.permutation(np.load(options.data / "images/frey_faces.npz")["x"])
+    test = faces[1000:].astype(float)
+    hidden = rng.permuted(np.tile(np.arange(560) < 280, (len(test), 1)), axis=1).reshape(test.shape)
+    filled = fit(zoo.VAE(), "auto", faces[:1000]).impute(np.where(hidden, np.nan, test))
+    save_grid(options, "frey", np.concatenate([test[:6], (test * ~hidden)[:6], filled[:6]] * 2))
+    print("mean absolute error", np.abs(filled - test)[hidden].mean())
+    print("of the mean face", np.abs(faces[:1000].mean(0) - test)[hidden].mean())
+
+
+def conditional(options: argparse.Namespace) -> None:
+    mnist = np.load(options.data / "images/mnist.npz")
+    images, labels, wanted = mnist["x_train"], mnist["y_train"], np.arange(2000) % 10
+    brief = {"steps": 6000, "validation": 0}
+    judge = fit(zoo.BNN(hidden=(256,)), "map", images, labels, **brief | {"steps": 3000})
+    print("judge on test digits", judge.evaluate(mnist["x_test"], mnist["y_test"])["accuracy"])
+    result = fit(BINARY, "map", labels, images, **brief)
+    for noise in (True, False):
+        drawn = result.generate(len(wanted), wanted, noise=noise, seed=0)
+        print(f"noise={noise}: recognised", np.mean(judge.predict(drawn).labels == wanted))
+    save_grid(options, "conditional", drawn[:100])
+
+
+def main() -> None:
+    parts = {part.__name__: part for part in (train, score, frey, conditional)}
+    arguments = parser(__doc__)
+    arguments.add_argument("part", choices=parts)
+    arguments.add_argument("--run", choices=RUNS, default="classic")
+    arguments.add_argument("--digits", type=int, default=10_000)
+    options = start(arguments)
+    warnings.filterwarnings("ignore", "The images have grey levels", zoo.Notice)
+    parts[options.part](options)
+
+
+if __name__ == "__main__":
+    main()
