@@ -108,6 +108,22 @@ class _PerRow(Messenger):
         self._used.add(id(weight))
 
 
+class _Integrated(Messenger):
+    def __init__(self, weight: Tensor, noise: GaussianNoise | None) -> None:
+        super().__init__()
+        self._weight, self._noise = weight, noise
+
+    def _pyro_moments(self, msg: dict[str, Any]) -> None:
+        x, weight = msg["args"]
+        if weight is self._weight and self._noise is not None:
+            msg["value"], msg["done"] = self._noise.moments(x), True
+
+
+def integrated(weight: Tensor, noise: GaussianNoise | None) -> Messenger:
+    """A context in which `linear_moments` integrates this weight out under its guide's noise."""
+    return _Integrated(weight, noise)
+
+
 def per_row(model: Callable[..., Any]) -> Callable[..., Any]:
     """Wrap a model for training, so that its `linear` and `conv` calls draw noise per row."""
     return _PerRow()(model)

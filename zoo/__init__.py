@@ -1,4 +1,4 @@
-"""Bayesian neural networks and VAEs on Pyro, with interchangeable guides."""
+"""Bayesian neural networks, VAEs and Gaussian processes on Pyro, with interchangeable guides."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -12,15 +12,17 @@ if TYPE_CHECKING:
     from zoo.diagnostics import Diagnosis
     from zoo.fitting import fit
     from zoo.inference.svi import SVI
-    from zoo.models import BNN, VAE
+    from zoo.models import BNN, GPLVM, VAE, DeepGP
     from zoo.results.loading import load
     from zoo.results.prediction import Prediction
 
 __all__ = [
     "BNN",
+    "GPLVM",
     "SVI",
     "VAE",
     "DataError",
+    "DeepGP",
     "Diagnosis",
     "Notice",
     "Prediction",
@@ -35,8 +37,10 @@ __all__ = [
 # Imported on first use, so that `zoo --help` does not wait for torch.
 _HOMES = {
     "BNN": "models",
+    "GPLVM": "models",
     "SVI": "inference.svi",
     "VAE": "models",
+    "DeepGP": "models",
     "Diagnosis": "diagnostics",
     "Prediction": "results.prediction",
     "compare": "comparing",

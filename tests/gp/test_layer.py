@@ -51,3 +51,20 @@ def test_paths_pass_through_the_inducing_values():
     given = layer({"f.inducing": torch.randn(50, 1, 4)} | layer.draw_paths(50))
     expected, _ = given.moments(layer.locations)
     np.testing.assert_allclose(given.path(layer.locations), expected, atol=0.01)
+
+
+def test_the_gradient_through_the_factor_matches_finite_differences():
+    layer, _, _ = layer_and_prior(("rbf", "linear"))
+    weights, parameters = (
+        {"f.inducing": torch.randn(1, 4).double()},
+        ("moves", "parts.0.log_lengthscale"),
+    )
+
+    def whiten(*values):
+        given = torch.func.functional_call(
+            layer.double(), dict(zip(parameters, values, strict=True)), (weights,)
+        )
+        return given.whiten
+
+    start = [layer.get_parameter(name).double().clone().requires_grad_() for name in parameters]
+    assert torch.autograd.gradcheck(whiten, start, atol=1e-4)

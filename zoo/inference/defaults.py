@@ -112,7 +112,7 @@ class Options:
             start["kl_weight"] = float(self.kl_weight)
         for first_rung, *others in self._ladders(blueprint, first) if tuned else ():
             start |= first_rung
-            ladders.append(others)
+            ladders += [others] if others else []
         steps = None if self.steps is None else int(self.steps)
         lr = float(self.lr or model.network.learning_rate)
         return Plan(start, ladders, int(stage), steps, lr, held_out, habits.doublings)

@@ -46,6 +46,9 @@ class Mixture:
 
     def log_likelihood(self, y: Tensor) -> Tensor:
         """log p(y | w) for each draw, joint over the columns: (draws, rows)."""
+        return self._components(y)
+
+    def _components(self, y: Tensor) -> Tensor:
         impossible = self.parts[0][0].rules_out(y)
         y = y.masked_fill(impossible[:, None], math.nan)
         scores = (
@@ -56,7 +59,7 @@ class Mixture:
         return joint.masked_fill(impossible, -math.inf)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return _log_mean_exp(self.log_likelihood(y), 0)
+        return _log_mean_exp(self._components(y), 0)
 
     def cell_log_prob(self, y: Tensor) -> Tensor:
         """Each cell's own log density under prior latents, and zero for a gap."""

@@ -10,9 +10,14 @@ from torch.quasirandom import SobolEngine
 
 from guides.laplace import GaussNewtonLaplace
 from zoo.inference.isolation import isolated
+from zoo.inference.marginal import MarginalMixture, marginals
 from zoo.inference.mixture import Mixture
 from zoo.inference.pair import Pair
+from zoo.models.gp.stack import Stack
+from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Weights
+
+Function = Callable[[Weights, Tensor], Tensor]
 
 _OUTPUTS = 1 << 21
 """Network outputs held at once."""
@@ -39,7 +44,9 @@ class Posterior:
         mean_weights: bool = False,
     ) -> None:
         model = members[0].model
-        if mean_weights or (draws is None and members[0].is_point):
+        # Whatever the guide, a GP is uncertain between its inducing points.
+        certain = members[0].is_point and not isinstance(model.network, Stack)
+        if mean_weights or (draws is None and certain):
             draws = len(members)
         elif draws is None:
             each = 200 if model.network.vectorised and not model.latent else 32
@@ -73,12 +80,22 @@ class Posterior:
                 self._kept[seed] = weights
             yield weights
 
+    def _whole(self, index: int) -> Iterator[Weights]:
+        """The weights, with whatever else makes each draw one whole function."""
+        network = self.members[index].model.network
+        for (count, seed), weights in zip(self._plan[index], self._weights(index), strict=True):
+            if isinstance(network, Stack) and not self._mean_weights:
+                with isolated(seed + 1), torch.no_grad():
+                    weights = weights | network.draw_paths(count)
+            yield weights
+
     def functions(self) -> Iterator[tuple[Pair, Callable[[Tensor], Tensor]]]:
         """Each draw's member, and its network as a fixed, differentiable function of the inputs."""
         for index, pair in enumerate(self.members):
-            for block in self._weights(index):
+            network = _as_predicted(pair, pair.model.network)
+            for block in self._whole(index):
                 for values in zip(*block.values(), strict=True):
-                    yield pair, partial(_network(pair), dict(zip(block, values, strict=True)))
+                    yield pair, partial(network, dict(zip(block, values, strict=True)))
 
     def weights(self) -> Weights:
         """All the draws, by site."""
@@ -93,14 +110,38 @@ class Posterior:
 
     def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
         """The predictive distribution. Given y, latents are reweighted encoder draws."""
+        model = self.members[0].model
+        x = model.given(x.to(self.device))
+        if isinstance(model.network, Stack) and not (model.latent or self._mean_weights):
+            members = [self._marginals(index, x) for index in range(len(self.members))]
+            return MarginalMixture.of(members, partial(self._drawn, x, y, noise))
+        return self._drawn(x, y, noise)
+
+    def _marginals(self, index: int, x: Tensor) -> tuple[Likelihood, Tensor, Tensor]:
+        pair, moments, nodes = self.members[index], [], []
+        sites = pair.model.priors.sites
+        widths = [site.shape[0] for site in sites]
+        for (count, seed), weights in zip(self._plan[index], self._weights(index), strict=True):
+            normals = even_normals(count, sum(widths), torch.Generator().manual_seed(seed))
+            *inner, last = normals.to(self.device).split(widths, 1)
+            noise = {f"{site.name}.noise": own for site, own in zip(sites, inner, strict=False)}
+            nodes.append(last)
+            with isolated(0), torch.no_grad():
+                moments.append(_outputs(pair, marginals(pair), weights | noise, x))
+        joined = torch.cat(nodes)
+        if len(joined) > 1:
+            joined = (joined - joined.mean(0)) / joined.std(0, correction=0)
+        return pair.model.likelihood, torch.cat(moments), joined
+
+    def _drawn(self, x: Tensor, y: Tensor | None, noise: Tensor | None) -> Mixture:
         parts, log_ratios = [], []
-        x = self.members[0].model.given(x.to(self.device))
         noise = (self.noise if noise is None else noise).to(self.device, torch.float32)
         y = None if y is None else y.to(self.device)
         for index, pair in enumerate(self.members):
             with isolated(0), torch.no_grad():
                 inputs, log_ratio = pair.model.network_inputs(x, y, noise)
-                f = torch.cat([_outputs(pair, block, inputs) for block in self._weights(index)])
+                network, blocks = pair.model.network, self._whole(index)
+                f = torch.cat([_outputs(pair, network, block, inputs) for block in blocks])
             parts.append((pair.model.likelihood, f.unflatten(1, log_ratio.shape)))
             log_ratios.append(log_ratio)
         return Mixture(parts, log_ratios)
@@ -162,21 +203,25 @@ def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool =
     return result
 
 
-def _network(pair: Pair) -> Callable[[Weights, Tensor], Tensor]:
-    """The member's network, linearised for a Laplace approximation."""
+def _as_predicted(pair: Pair, function: Function) -> Function:
+    """A function of the member's weights, linearised for a Laplace approximation."""
     if isinstance(pair.shared, GaussNewtonLaplace) and pair.shared.has_precision:
-        return partial(_linearised, pair.model.network, pair.shared.mode())
-    return pair.model.network
+        return partial(_linearised, function, pair.shared.mode())
+    return function
 
 
-def _outputs(pair: Pair, weights: Weights, inputs: Tensor) -> Tensor:
-    """The network's outputs (draws, rows, width)."""
-    network, apply = pair.model.network, _network(pair)
+def _outputs(pair: Pair, function: Function, weights: Weights, inputs: Tensor) -> Tensor:
+    """The function's outputs (draws, rows, width)."""
+    network, apply = pair.model.network, _as_predicted(pair, function)
     draws = len(next(iter(weights.values())))
     widest = max(site.shape[0] if site.shape else 1 for site in pair.model.priors.sites)
+    if isinstance(network, Stack):
+        # Larger passes than the cache holds, since each one factorises the kernel again.
+        widest = max(widest, 32)
     rows = min(len(inputs), max(128, _ACTIVATIONS // max(widest, inputs[0].numel())))
     group = max(1, _ACTIVATIONS // (rows * widest)) if network.vectorised else 1
-    result = inputs.new_empty(draws, len(inputs), pair.model.likelihood.width, dtype=torch.float32)
+    width = pair.model.likelihood.width * (1 if function is network else 2)
+    result = inputs.new_empty(draws, len(inputs), width, dtype=torch.float32)
     for first in range(0, draws, group):
         which = first if group == 1 else slice(first, first + group)
         own = {name: value[which] for name, value in weights.items()}
@@ -186,10 +231,12 @@ def _outputs(pair: Pair, weights: Weights, inputs: Tensor) -> Tensor:
     return result
 
 
-def _linearised(network: torch.nn.Module, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
+def _linearised(function: Function, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
     mode = {name: value.detach() for name, value in mode.items()}
     offsets = {name: weights[name] - mode[name] for name in mode}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # torch's own use of TorchScript
-        value, change = torch.func.jvp(lambda at: network(at, x), (mode,), (offsets,))[:2]
+        value, change = torch.func.jvp(lambda at: function(weights | at, x), (mode,), (offsets,))[
+            :2
+        ]
     return value + change

@@ -1,9 +1,11 @@
 """Pyro programs, with their priors and likelihoods."""
 
 from zoo.models.bnn import BNN
+from zoo.models.gp.deep import DeepGP
+from zoo.models.gp.lvm import GPLVM
 from zoo.models.recipe import Recipe
 from zoo.models.vae import VAE
 
-RECIPES: dict[str, type[Recipe]] = {"bnn": BNN, "vae": VAE}
+RECIPES: dict[str, type[Recipe]] = {"bnn": BNN, "vae": VAE, "deep-gp": DeepGP, "gplvm": GPLVM}
 
-__all__ = ["BNN", "RECIPES", "VAE"]
+__all__ = ["BNN", "GPLVM", "RECIPES", "VAE", "DeepGP"]

@@ -20,6 +20,8 @@ class LatentProgram(Program, Amortised):
 
     encodes = True
     """Whether `propose` is close to the posterior of a complete row, and not only a start."""
+    encodes_gaps = False
+    """Whether it is also close for a row with gaps."""
 
     @property
     def top(self) -> int:

@@ -25,6 +25,10 @@ class Kernel(nn.Module):
         """In float64, since a distance is a small difference of large products."""
         return x.double() * (-self.log_lengthscale.double()).exp()
 
+    def slopes(self) -> Tensor:
+        """E (∂f/∂x)² for each input."""
+        return (self.log_variance - 2 * self.log_lengthscale).exp()
+
     def between(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
         """(..., n, m) for embeddings (..., n, size) and (m, size)."""
         raise NotImplementedError
@@ -90,6 +94,9 @@ class Matern(RBF):
         super().__init__(inputs)
         self._degrees = degrees
 
+    def slopes(self) -> Tensor:
+        return super().slopes() * self._degrees / (self._degrees - 2)
+
     def profile(self, squared: Tensor) -> Tensor:
         s = (self._degrees * squared).clamp(1e-20, 900).sqrt()
         return (1 + s + s.square() / 3 if self._degrees == 5 else 1 + s) * (-s).exp()
@@ -117,6 +124,9 @@ class Periodic(RBF):
     @property
     def frequency(self) -> Tensor:
         return self.base.double() + self.unit * self.shift
+
+    def slopes(self) -> Tensor:
+        return super().slopes() * self.frequency.square().to(self.shift)
 
     def embed(self, x: Tensor) -> Tensor:
         angles = x.double() * self.frequency

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +18,31 @@ JITTER = 1e-6
 
 def _small(shape: tuple[int, ...]) -> Tensor:
     return 0.01 * torch.randn(shape)
+
+
+class _InverseFactor(torch.autograd.Function):
+    """A = L⁻¹ for LLᵀ = K. Its gradient needs no solves: dA = −Φ(A dK Aᵀ) A (Murray 2016).
+
+    Φ keeps the lower triangle and half the diagonal.
+    """
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(matrix: Tensor) -> Tensor:
+        identity = torch.eye(len(matrix), dtype=matrix.dtype, device=matrix.device)
+        factor = torch.linalg.cholesky_ex(matrix).L
+        return torch.linalg.solve_triangular(factor, identity, upper=False)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Tensor) -> None:
+        ctx.save_for_backward(output)
+
+    @staticmethod
+    def backward(ctx: Any, slope: Tensor) -> Tensor:
+        (inverse,) = ctx.saved_tensors
+        inner = slope @ inverse.mT
+        return inverse.mT @ ((inner.tril() + inner.tril(-1)) / -2) @ inverse
 
 
 class SparseLayer(nn.Module):
@@ -69,6 +95,9 @@ class SparseLayer(nn.Module):
         first, *rest = (k.log_variance.exp() * k.diagonal(own) for k, own in terms)
         return sum(rest, first)
 
+    def slopes(self) -> Tensor:
+        return torch.stack([part.slopes() for part in self.kernels]).sum(0)
+
     @torch.no_grad()
     def start_from(self, x: Tensor) -> None:
         """Put the inducing points on rows of x (rows, inputs) that the kernel finds unlike.
@@ -120,16 +149,15 @@ class Conditional:
         prior = layer.covariance(self._inducing, self._inducing, torch.float64)
         identity = torch.eye(len(prior), dtype=prior.dtype, device=prior.device)
         self._jitter = JITTER * layer.variance(self._inducing).mean() + 1e-30
-        factor = torch.linalg.cholesky_ex(prior + self._jitter * identity).L
-        inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
-        self._whiten = inverse.mT.to(layer.anchors.dtype)
+        inverse = _InverseFactor.apply(prior + self._jitter * identity)
+        self.whiten = inverse.mT.to(layer.anchors.dtype)
         self._at_inducing: Tensor | None = None
 
     def features(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """φ(x) (..., inducing) and the residual variance (..., 1)."""
-        layer, dtype = self._layer, self._whiten.dtype
+        layer, dtype = self._layer, self.whiten.dtype
         embedded = layer.embed(x)
-        features = layer.covariance(embedded, self._inducing, dtype) @ self._whiten
+        features = layer.covariance(embedded, self._inducing, dtype) @ self.whiten
         residual = layer.variance(embedded).to(dtype) - features.square().sum(-1, keepdim=True)
         return features, residual.clamp(min=1e-12)
 
@@ -150,8 +178,8 @@ class Conditional:
         With g a draw from the prior in random features, f(x) = g(x) + (V − L⁻¹g(Z)) φ(x).
         """
         if self._at_inducing is None:
-            noise = self._jitter.sqrt().to(self._whiten.dtype) * self._drawn("jitter")
-            self._at_inducing = (self._prior(self._inducing).mT + noise) @ self._whiten
+            noise = self._jitter.sqrt().to(self.whiten.dtype) * self._drawn("jitter")
+            self._at_inducing = (self._prior(self._inducing).mT + noise) @ self.whiten
         update = self.features(x)[0] @ (self.values - self._at_inducing).mT
         return self._prior(self._layer.embed(x)) + update
 

@@ -1,0 +1,160 @@
+"""The deep Gaussian process (Damianou and Lawrence 2013), trained doubly stochastically."""
+
+import json
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+import pyro
+import torch
+from torch import Tensor
+
+from zoo.data.sources import is_numeric, native
+from zoo.errors import DataError
+from zoo.models.gp.kernels import Periodic, fix
+from zoo.models.gp.recipe import GPRecipe
+from zoo.models.gp.stack import Stack, rows_given, start_outputs
+from zoo.models.priors import Priors
+from zoo.models.program import Habits, Layout, Program
+from zoo.models.recipe import is_positive, require
+
+
+class DeepGPModel(Program):
+    """V ~ N(0, I) in each layer;  yₙ ~ p(y | f_L(… f₁(xₙ))), for sparse GPs f given V."""
+
+    network: Stack
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        weights, x = self.global_model(), self.given(x).flatten(1)
+        with self.plate(x):
+            rows = rows_given(self.likelihood, *self.network.marginals(weights, x), y is not None)
+            return pyro.sample("y", rows, obs=self.observed(y))
+
+    def habits(self) -> Habits:
+        rows = self.layout.rows
+        return Habits(
+            batch_size=min(rows, 256),
+            members=1,
+            stage=1500,
+            doublings=2,
+            kl_weights=(1.0,),
+        )
+
+    def start_from(self, x: Tensor, y: Tensor) -> None:
+        self.likelihood.start_from(y)
+        self.network.start_from(x, self.likelihood.features(y, False))
+        if self.network.offset.requires_grad:
+            start_outputs(self.network, self.likelihood, y)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DeepGP(GPRecipe):
+    """A stack of sparse Gaussian processes, for regression and classification.
+
+    layers: 1 is a sparse GP. "auto" is 2, or 1 if the kernel is linear or has a periodic part.
+    inducing: how many inducing points each layer has, or rows like the data's, which are then the
+        first layer's fixed locations.
+    kernel: "rbf", "matern32", "matern52", "periodic", "linear", or a tuple of them for their sum.
+    lengthscale: fixes the first layer's, in the inputs' units: one number, or one per input.
+    variance: fixes that of each part of the last layer's kernel, in the outcome's units squared.
+    noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
+        "input-dependent".
+    """
+
+    lengthscale: float | tuple[float, ...] | str = "auto"
+    variance: float | str = "auto"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if isinstance(self.inducing, Mapping) or np.ndim(np.array(self.inducing, dtype=object)):
+            object.__setattr__(self, "inducing", _plain_rows(self.inducing))
+        else:
+            self._count_or_auto("inducing")
+        if np.ndim(np.array(self.lengthscale, dtype=object)):
+            values = native(self.lengthscale).tolist()
+            require("lengthscale", values, all(map(is_positive, values)), "positive numbers")
+            object.__setattr__(self, "lengthscale", tuple(map(float, values)))
+        else:
+            self._number_or("lengthscale", "auto")
+        self._number_or("variance", "auto")
+
+    @property
+    def locations(self) -> Any:
+        return None if isinstance(self.inducing, int | str) else self.inducing
+
+    @property
+    def open_prior(self) -> bool:
+        return self.variance == "auto"
+
+    def settle(self, layout: Layout, compact: bool = False) -> Self:
+        plain = "periodic" in self.parts or set(self.parts) == {"linear"}
+        inducing = min(layout.rows, 32 if compact else 100)
+        return self._settled(layers=1 if plain else 2, inducing=inducing, noise="per-column")
+
+    def program(self, layout: Layout, learn_prior: bool = True) -> DeepGPModel:
+        likelihood, inputs = self._likelihood(layout), math.prod(layout.inputs or ())
+        points = self._points(layout, inputs)
+        count = self.inducing if points is None else len(points)
+        stack = Stack(inputs, likelihood.width, int(self.layers), count, self.parts, learn_prior)
+        first, last = stack.layers[0], stack.layers[-1]
+        if points is not None:
+            first.anchors[:] = points
+            fix(first, "moves")
+        if not isinstance(self.lengthscale, str):
+            scales = torch.tensor(self.lengthscale).reshape(-1)
+            expected = f"one number, or one for each of the {inputs} inputs that the fit uses"
+            require("lengthscale", self.lengthscale, len(scales) in (1, inputs), expected)
+            units = torch.tensor(layout.input_units or 1.0)
+            for part in first.kernels:
+                own = scales if isinstance(part, Periodic) else scales / units
+                fix(part, "log_lengthscale", own.log())
+        if not isinstance(self.variance, str):
+            for part in last.kernels:
+                fix(part, "log_variance", 0.0)
+            fix(stack, "offset")
+            fix(
+                stack,
+                "log_gain",
+                (math.sqrt(self.variance) / _output_units(layout, likelihood)).log(),
+            )
+        return DeepGPModel(layout, Priors(stack.sites, "normal", 1.0, False), stack, likelihood)
+
+    def _points(self, layout: Layout, inputs: int) -> Tensor | None:
+        if self.locations is None:
+            return None
+        if layout.locations:
+            return torch.tensor(layout.locations).view(-1, inputs)
+        rows = np.asarray(native(self.locations))
+        if not is_numeric(rows) or rows[0].size != inputs:
+            raise DataError(f"inducing must have {inputs} numbers a row, as x has.")
+        return torch.tensor(rows).view(-1, inputs)
+
+
+def _output_units(layout: Layout, likelihood: Any) -> Tensor:
+    """The user's units in one of each output. Those that pass through a link have none."""
+    units = []
+    for family, group in zip(likelihood.families, likelihood.groups, strict=True):
+        for column in group:
+            direct = layout.families[column] in ("normal", "student-t")
+            units += [layout.units[column] if direct else 1.0, *[1.0] * (family.width - 1)]
+    return torch.tensor(units)
+
+
+def _plain_rows(given: Any) -> Any:
+    """Rows as values that JSON holds: tuples, under their columns' names if they have any."""
+    rows = native(given)
+    if not rows.size or (is_numeric(rows) and not np.isfinite(rows).all()):
+        raise DataError("inducing must be a count, or at least one row of finite locations.")
+    if isinstance(rows, np.ndarray) or rows.ndim == 1:
+        plain = (np.asarray(rows)[:, None] if rows.ndim == 1 else rows).tolist()
+    else:
+        plain = {str(name): column.tolist() for name, column in rows.items()}
+    return _frozen(json.loads(json.dumps(plain, default=str)))
+
+
+def _frozen(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _frozen(column) for name, column in value.items()}
+    return tuple(map(_frozen, value)) if isinstance(value, list) else value

@@ -1,0 +1,77 @@
+"""The recipe of a Gaussian process latent variable model."""
+
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Self
+
+from torch import nn
+
+from zoo.models.coders import OwnEncoder
+from zoo.models.gp.lvm_program import Decoder, GPLVMModel
+from zoo.models.gp.recipe import GPRecipe
+from zoo.models.gp.row_latents import Encoder, RowTable
+from zoo.models.program import Layout
+from zoo.models.recipe import require
+
+_MOST_ROWS_WITH_OWN_LATENTS = 5000
+
+
+@dataclass(frozen=True, kw_only=True)
+class GPLVM(GPRecipe):
+    """A Bayesian GP-LVM: each row is a Gaussian process of its own latent, plus noise.
+
+    latent: the size of each row's latent. Dimensions that the data does not need are switched off.
+    layers: how many GP layers lie between the latent and the row.
+    inducing: how many inducing points each layer has.
+    kernel: "rbf", "matern32", "matern52", "periodic", "linear", or a tuple of them for their sum.
+    encoder: False keeps a Normal for each training row, and True learns an encoder. "auto" does so
+        beyond 5,000 rows. Your own module gives a mean and a log variance, and is copied.
+    noise: a fixed standard deviation in the data's units, or "shared", "per-column" or
+        "input-dependent".
+    """
+
+    latent: int | str = "auto"
+    encoder: bool | str | nn.Module | None = "auto"
+
+    is_latent: ClassVar[bool] = True
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._count_or_auto("inducing")
+        self._count_or_auto("latent")
+        valid = isinstance(self.encoder, nn.Module) or self.encoder in (True, False, None, "auto")
+        require("encoder", self.encoder, valid, "True, False, 'auto' or a torch.nn.Module")
+
+    @property
+    def open_prior(self) -> bool:
+        return True
+
+    def settle(self, layout: Layout, compact: bool = False) -> Self:
+        return self._settled(
+            latent=min(len(layout.families), 5),
+            layers=1,
+            inducing=min(layout.rows, 20 if compact else 50),
+            encoder=layout.rows > _MOST_ROWS_WITH_OWN_LATENTS,
+            noise="shared" if layout.image else "per-column",
+        )
+
+    def program(self, layout: Layout, learn_prior: bool = True) -> GPLVMModel:
+        likelihood, given = self._likelihood(layout), math.prod(layout.inputs or (0,))
+        latent, example = int(self.latent), layout.example()[1]
+        codes: nn.Module
+        if isinstance(self.encoder, nn.Module):
+            features = likelihood.features(example, False).shape[1]
+            codes = OwnEncoder(self.encoder, features, given, layout.image, latent)
+        elif self.encoder:
+            codes = Encoder(likelihood.features(example, layout.gaps).shape[1], given, latent)
+        else:
+            codes = RowTable(layout.rows, given + likelihood.columns, latent)
+        decoder = Decoder(
+            latent + given,
+            likelihood.width,
+            int(self.layers),
+            self.inducing,
+            self.parts,
+            learn_prior,
+        )
+        return GPLVMModel(layout, decoder, likelihood, codes, latent)

@@ -1,0 +1,135 @@
+"""The Bayesian GP-LVM (Titsias and Lawrence 2010) as a Pyro program."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.nn import pyro_method
+from torch import Tensor, nn
+
+from zoo.models.gp.row_latents import Encoder, RowTable, principal_map, refine
+from zoo.models.gp.stack import Stack, rows_given, start_outputs
+from zoo.models.latent import LatentProgram
+from zoo.models.likelihood import Likelihood
+from zoo.models.priors import Priors, Weights
+from zoo.models.program import Habits, Layout
+
+_NODES = 8
+_CELLS = 1 << 21
+"""Likelihood terms held at once."""
+
+
+class Decoder(Stack):
+    """A stack that remembers the mean of its inducing values, to place new rows by."""
+
+    def __init__(self, *options: Any) -> None:
+        super().__init__(*options)
+        for depth, site in enumerate(self.sites):
+            self.register_buffer(f"mean{depth}", torch.zeros(site.shape))
+
+    @property
+    def means(self) -> Weights:
+        return {site.name: self.get_buffer(f"mean{i}") for i, site in enumerate(self.sites)}
+
+    def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
+        found = draw()
+        for name, mean in self.means.items():
+            mean.copy_(found[name][0])
+
+
+class GPLVMModel(LatentProgram):
+    """V ~ N(0, I) in each layer;  zₙ ~ N(0, I);  yₙ ~ p(y | f(zₙ, xₙ)), for a stack of GPs f."""
+
+    network: Decoder
+
+    def __init__(
+        self,
+        layout: Layout,
+        decoder: Decoder,
+        likelihood: Likelihood,
+        codes: nn.Module,
+        latent: int,
+    ) -> None:
+        super().__init__(layout, Priors(decoder.sites, "normal", 1.0, False), decoder, likelihood)
+        self.encoder, self.latent = codes, latent
+        self.encodes_gaps = isinstance(codes, RowTable)
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        x, y = self.arguments(x, y)
+        weights = self.global_model()
+        with self.plate(x):
+            z = pyro.sample("z", _normal(self.priors.scale.new_zeros(2 * self.latent)))
+            outputs = self.network.marginals(weights, self.feed(z, x.flatten(1)))
+            return pyro.sample("y", rows_given(self.likelihood, *outputs, y is not None), obs=y)
+
+    @pyro_method
+    def local_guide(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        x, y = self.arguments(x, y)
+        prior = self.priors.scale.new_zeros(len(x), 2 * self.latent)
+        with self.plate(x):
+            return pyro.sample("z", _normal(prior if y is None else self._codes(x, y)[0]))
+
+    def _codes(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's mean and log scale, and whether the guide covers the row."""
+        if isinstance(self.encoder, RowTable):
+            return self.encoder(torch.cat([x.flatten(1), y], 1))
+        codes = self.encoder(self.likelihood.features(y, self.layout.gaps), x.flatten(1))
+        return codes, torch.ones_like(codes[:, 0], dtype=torch.bool)
+
+    def habits(self) -> Habits:
+        # A row that is held out would have no latent of its own to be scored with.
+        holds_out, rows = not isinstance(self.encoder, RowTable), self.layout.rows
+        batch = min(rows, 256 if self.likelihood.width < 100 else 64)
+        return Habits(batch, 1, 1500, 2, kl_weights=(1.0,), holds_out=holds_out)
+
+    def start_from(self, x: Tensor, y: Tensor) -> None:
+        """The latents start at PCA's, with gaps at their column's mean."""
+        self.likelihood.start_from(y)
+        filled = torch.where(y.isnan() & (y.new_tensor(self.layout.classes) == 0), y.nanmean(0), y)
+        features, x = self.likelihood.features(filled, False), x.flatten(1)
+        axes, shift = principal_map(features, self.latent)
+        z = features @ axes + shift
+        if isinstance(self.encoder, RowTable):
+            self.encoder.start_from(torch.cat([x, y], 1), z)
+        elif isinstance(self.encoder, Encoder):
+            self.encoder.start_from(self.likelihood.features(y, self.layout.gaps), x, axes, shift)
+        # A dimension that PCA cannot fill starts as its prior.
+        noise = torch.randn(z.shape, generator=torch.Generator().manual_seed(0)).to(z)
+        self.network.start_from(self.feed(torch.where(axes.any(0), z, noise), x))
+        start_outputs(self.network, self.likelihood, y)
+
+    def propose(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
+        codes, known = self._codes(x, y)
+        for rows in (~known).nonzero()[:, 0].split(512) if not known.all() else ():
+            codes[rows] = self._place(x[rows].flatten(1), y[rows])
+        q = _normal(codes[:, None])
+        z = q.mean + q.stddev * noise
+        return z, self.log_prior(z) - q.log_prob(z)
+
+    def _place(self, x: Tensor, y: Tensor) -> Tensor:
+        """New rows' codes: that of the training row whose latent explains each best, refined."""
+        assert isinstance(self.encoder, RowTable)
+        codes = self.encoder.codes.detach()
+        codes = codes[:: 1 + len(codes) // (64 if x.shape[1] else 2048)]
+        z = codes[None, :, : self.latent]
+        size = max(1, _CELLS // (len(codes) * self.likelihood.width))
+        chunks = zip(x.split(size), y.split(size), strict=True)
+        best = torch.cat([self._score(*rows, z.new_zeros(()), z).argmax(1) for rows in chunks])
+        half = torch.randn(_NODES, self.latent + 1, generator=torch.Generator().manual_seed(0))
+        nodes = torch.cat([half, -half]).to(z) / half.square().mean(0).sqrt().to(z)
+        return refine(codes[best], partial(self._score, x, y, nodes[:, :1]), nodes[:, 1:])
+
+    def _score(self, x: Tensor, y: Tensor, noise: Tensor, z: Tensor) -> Tensor:
+        """log p(y | z) (rows, samples) at the mean inducing values, with this residual noise."""
+        z = z.expand(len(x), -1, -1) if x.shape[1] else z
+        weights = self.network.means | {f"{name}.noise": noise for name in self.network.means}
+        mean, variance = self.network.marginals(weights, self.feed(z, x[:, None]))
+        return rows_given(self.likelihood, mean, variance, True, noise).log_prob(y[:, None])
+
+
+def _normal(codes: Tensor) -> dist.Distribution:
+    loc, log_scale = codes.chunk(2, -1)
+    return dist.Normal(loc, log_scale.clamp(-12, 3).exp()).to_event(1)

@@ -1,0 +1,168 @@
+"""Sparse GP layers, one on top of another, as a network."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+
+import torch
+from torch import Tensor, nn
+
+from zoo.models.families import Normal
+from zoo.models.gp.kernels import fix
+from zoo.models.gp.layer import Conditional, SparseLayer
+from zoo.models.gp.starting import principal_axes, spread_of, start
+from zoo.models.likelihood import Likelihood, Row
+from zoo.models.networks import Network
+from zoo.models.priors import Weights
+
+WIDEST = 30
+"""The most outputs of an inner layer. Wider inputs pass along their principal axes."""
+_INNER_VARIANCE = 0.05
+
+
+class Stack(Network):
+    """h₁ = A(x − c) + f₁(x), hᵢ = hᵢ₋₁ + fᵢ(hᵢ₋₁), and outputs b + g·f(h), for GPs f.
+
+    The fixed linear means keep a deep prior from collapsing (Salimbeni and Deisenroth 2017).
+    """
+
+    init_scale = 0.1
+    centre: Tensor
+    axes: Tensor
+    inner_gain: Tensor
+
+    def __init__(
+        self,
+        inputs: int,
+        outputs: int,
+        depth: int,
+        inducing: int,
+        kernel: Sequence[str],
+        learn_variance: bool,
+    ) -> None:
+        super().__init__()
+        width = min(inputs, WIDEST)
+        sizes = [inputs, *[width] * (depth - 1), outputs]
+        variances = [*[_INNER_VARIANCE] * (depth - 1), 1.0]
+        self.layers = [
+            SparseLayer(f"layer{i}", *ends, inducing, kernel, variances[i])
+            for i, ends in enumerate(pairwise(sizes))
+        ]
+        self.blocks = nn.ModuleList(self.layers)
+        self.sites = [layer.site for layer in self.layers]
+        self.register_buffer("centre", torch.zeros(inputs))
+        self.register_buffer("axes", torch.eye(inputs, width))
+        self.register_buffer("inner_gain", torch.ones(width))
+        self.offset = nn.Parameter(torch.zeros(outputs))
+        self.log_gain = nn.Parameter(torch.zeros(outputs))
+        if outputs == 1 or not learn_variance:
+            fix(self, "log_gain")
+        if not learn_variance:
+            for layer in self.layers:
+                for part in layer.kernels:
+                    fix(part, "log_variance")
+
+    @torch.no_grad()
+    def start_from(self, x: Tensor, targets: Tensor | None = None) -> None:
+        """`targets` are complete rows of numbers that the outputs will have to explain."""
+        *inner, last = self.layers
+        step = 1 + len(x) // 20_000
+        x, targets = x[::step].flatten(1), None if targets is None else targets[::step]
+        self.centre[:], spread = x.mean(0), spread_of(x)
+        if inner and x.shape[1] > WIDEST:
+            self.axes[:] = principal_axes((x - self.centre) / spread, WIDEST)
+        self.axes /= spread[:, None]
+        hidden = (x - self.centre) @ self.axes if inner else x
+        start(last, hidden, targets)
+        for depth, layer in enumerate(inner):
+            start(layer, hidden if depth else x)
+            self.inner_gain[:] = last.reach
+
+    def _through(self, x: Tensor, layer_at: Callable[[SparseLayer, Tensor], Tensor]) -> Tensor:
+        """The last layer's inputs."""
+        for depth, layer in enumerate(self.layers[:-1]):
+            mean = x if depth else (x - self.centre) @ self.axes
+            x = mean + self.inner_gain * layer_at(layer, x)
+        return x
+
+    def _outputs(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        gain = self.log_gain.exp()
+        return self.offset + gain * mean, gain.square() * variance
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        """One whole function if the weights include `draw_paths`, and else its mean given them."""
+
+        def layer_at(layer: SparseLayer, x: Tensor) -> Tensor:
+            given: Conditional = layer(weights)
+            return given.path(x) if len(weights) > len(self.sites) else given.moments(x)[0]
+
+        last = layer_at(self.layers[-1], self._through(x.flatten(1), layer_at))
+        return self.offset + self.log_gain.exp() * last
+
+    @torch.no_grad()
+    def slopes(self) -> Tensor:
+        """The prior's expected squared slope along each input, for outputs of unit gain."""
+        total = self.layers[-1].slopes()
+        for depth, layer in reversed(list(enumerate(self.layers[:-1]))):
+            through_mean = total if depth else self.axes.square() @ total
+            total = through_mean + layer.slopes() * (self.inner_gain.square() @ total)
+        return total
+
+    def draw_paths(self, count: int) -> Weights:
+        return {k: v for layer in self.layers for k, v in layer.draw_paths(count).items()}
+
+    def marginals(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's Normal outputs, as mean and variance, given a draw of its inner layers.
+
+        The draw is fresh for each row, unless the weights hold a layer's standard Normal noise.
+        """
+
+        def layer_at(layer: SparseLayer, x: Tensor) -> Tensor:
+            mean, variance = layer(weights).row_moments(x)
+            noise = weights.get(f"{layer.site.name}.noise")
+            return mean + variance.sqrt() * (torch.randn_like(mean) if noise is None else noise)
+
+        return self._outputs(*self.layers[-1](weights).row_moments(self._through(x, layer_at)))
+
+
+class _Expected(Row):
+    """Normal rows whose `log_prob` is E log N(y; f, σ²) = log N(y; E f, σ²) − Var f / 2σ²."""
+
+    def __init__(self, likelihood: Likelihood, f: Tensor, spread: Tensor) -> None:
+        super().__init__(likelihood, f)
+        self._spread = spread
+
+    def expand(self, batch_shape: torch.Size, _instance: None = None) -> "_Expected":
+        return _Expected(self.likelihood, self.f.expand(*batch_shape, -1), self._spread)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        penalty = self._spread / (2 * self.variance) * ~value.isnan()
+        return super().log_prob(value) - penalty.sum(-1)
+
+
+def rows_given(
+    likelihood: Likelihood,
+    mean: Tensor,
+    variance: Tensor,
+    observed: bool,
+    noise: Tensor | None = None,
+) -> Row:
+    """The rows' distribution under Normal outputs: integrated out in the bound, or else drawn."""
+    if observed and all(type(f) is Normal and f.width == 1 for f in likelihood.families):
+        return _Expected(likelihood, mean, variance)
+    return likelihood(mean + variance.sqrt() * (torch.randn_like(mean) if noise is None else noise))
+
+
+@torch.no_grad()
+def start_outputs(stack: Stack, likelihood: Likelihood, y: Tensor) -> None:
+    """Start outputs that are in an outcome's own units at its mean and spread."""
+    first = 0
+    for family, group in zip(likelihood.families, likelihood.groups, strict=True):
+        at = first + family.width * torch.arange(len(group))
+        first += family.width * len(group)
+        if isinstance(family, Normal):
+            values = family.features(y[:, group])
+            centre = values.nanmean(0).nan_to_num()
+            spread = (values - centre).square().nanmean(0).sqrt()
+            stack.offset[at], stack.log_gain[at] = centre, torch.where(spread > 0, spread, 1).log()
+        if isinstance(family, Normal) and family.width == 2:
+            stack.log_gain[at + 1] = -1
