@@ -71,7 +71,7 @@ class _Problem:
         return z
 
     def log_evidence(self, found: Chains, samples: int) -> Tensor:
-        """(rows, draws), by importance sampling from the prior and from Normals around the chains."""
+        """(rows, draws), importance-sampled from the prior and from Normals near the chains."""
         centres, shape = found.path[:, :, -16:], 1.1 * found.shape
         count, size = centres.shape[2:]
         each, wide = -(-samples // count), -(-samples // 4)
