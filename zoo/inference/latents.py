@@ -64,6 +64,8 @@ class _Problem:
     def _encoded(self, z: Tensor) -> Tensor:
         """The encoder's answer, with the gaps filled from its own last answer."""
         centre = z.new_zeros(1, 1, self.model.noise_size)
+        if self.model.encodes_gaps:
+            return self.model.propose(self.y[:, :0], self.y, centre)[0]
         for _ in range(3):
             expected = self.model.likelihood(self.outputs(z)[:, 0, 0]).mean
             filled = torch.where(self.y.isnan(), expected, self.y)
