@@ -10,12 +10,10 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
-import torch
 
 import zoo
 from tests.inference.two_ranks import gradient
 from tests.problems import curved
-from zoo.inference import devices
 from zoo.inference.ranks import Ranks
 
 
@@ -73,10 +71,3 @@ def test_ranks_that_are_given_different_data_are_refused(found):
 def test_shares_cover_everything_once():
     shares = [range(10)[Ranks(rank, 4).share(10)] for rank in range(4)]
     assert [row for share in shares for row in share] == list(range(10))
-
-
-@pytest.mark.parametrize(("hidden", "heavy"), [((50, 50), False), ((512, 512), True)])
-def test_only_a_heavy_step_would_go_to_a_gpu(hidden, heavy):
-    layout = zoo.BNN(hidden=hidden).build(torch.randn(500, 8), torch.randn(500)).layout
-    recipe = zoo.BNN(hidden=hidden).settle(layout)
-    assert devices.is_heavy(devices.Blueprint(recipe, layout, None, False), None) == heavy

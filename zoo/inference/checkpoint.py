@@ -73,18 +73,18 @@ class Checkpoint:
         """Give the run its mark, and return the trials of the stages that ended before it."""
         if self._stored is None:
             return []
-        (stored, tensors), self._stored, device = self._stored, None, run.x.device
+        (stored, tensors), self._stored = self._stored, None
 
-        def part(prefix: str, on: Any = device) -> list[Tensor]:
+        def part(prefix: str, on: Any = "cpu") -> list[Tensor]:
             found = archive.under(f"{prefix}/", tensors)
             return [found[str(at)].to(on, copy=True) for at in range(len(found))]
 
         def snapshot(name: str) -> Snapshot:
             if name not in stored["dials"]:
                 return run.snapshot()
-            return Snapshot(State(*part(name)), stored["dials"][name])
+            return Snapshot(State(*part(name, run.device)), stored["dials"][name])
 
-        generator, reports, *position = part("position", "cpu")
+        generator, reports, *position = part("position")
         progress = stored["steps"], stored["slowdown"], generator, position, (reports,)
         run.mark = Mark(snapshot("state"), *progress)
         trials = []

@@ -1,11 +1,11 @@
-"""Settling `device="auto"`."""
+"""Where the training step runs. Members stay on the CPU, to be scored, asked and saved there."""
 
 import os
 
 import torch
 
 from zoo.inference.isolation import isolated
-from zoo.inference.pair import Blueprint
+from zoo.inference.pair import Blueprint, Pair
 from zoo.inference.ranks import Ranks
 
 LEAST_WORK = 20_000_000
@@ -28,3 +28,13 @@ def auto(blueprint: Blueprint, batch_size: int | None, ranks: Ranks) -> torch.de
         return torch.device("cpu")
     index = local if ranks.size > 1 else torch.cuda.current_device()
     return torch.zeros((), device=torch.device("cuda", index)).device
+
+
+def twin(blueprint: Blueprint, pair: Pair, device: torch.device) -> Pair | None:
+    """A copy of the pair on any other device. Moving one would leave an AutoGuide's trace behind."""
+    if device.type == "cpu":
+        return None
+    with isolated(0):
+        (copy,) = blueprint.build(device=device)
+    copy.load_state_dict(pair.state_dict())
+    return copy

@@ -47,6 +47,7 @@ class Run:
     """Trains `pairs` side by side. `dials` holds `kl_weight`, `beta` and those of the pairs.
 
     With a `spool`, x and y are a sample of the rows. `batch_size` counts over all `ranks`.
+    Steps run on the device of `twin`, a copy of the first pair. The pairs, x and y stay as they are.
     """
 
     def __init__(
@@ -61,6 +62,7 @@ class Run:
         bar: "tqdm[Any] | None" = None,
         spool: Spool | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
+        twin: Pair | None = None,
     ) -> None:
         if batch_size < ranks.size:
             raise DataError(
@@ -70,12 +72,15 @@ class Run:
         self.pairs, self.x, self.y, self.batch_size = pairs, x, y, batch_size
         self.ranks, self._bar = ranks, bar
         self._generator = torch.Generator().manual_seed(seed)
+        traced = pairs[0] if twin is None else twin
+        self.device = traced.model.priors.scale.device
+        x, y = x.to(self.device), y.to(self.device)
         source = x, y, batch_size, self._generator, ranks
         self.feed = Feed(*source) if spool is None else SpooledFeed(*source, spool)
         self.feed.train_on([torch.arange(len(x))] * len(pairs))
         self.dials = {"kl_weight": 1.0, "beta": pairs[0].model.beta}
         self.dials |= {name: float(dial) for name, dial in pairs[0].dials().items()}
-        self.state = State.start(torch.stack([flatten(pair) for pair in pairs]))
+        self.state = State.start(torch.stack([flatten(pair) for pair in pairs]).to(self.device))
         self.steps, self.slowdown = 0, 1.0
         self.warm_up = 1
         """Steps over which both KL weights rise from zero, so that no unit is pruned unused."""
@@ -86,7 +91,7 @@ class Run:
         rows = (torch.arange(self.feed.own_batch) % len(x)).repeat(len(pairs), 1).to(x.device)
         exchange = self._exchange if ranks.size > 1 else None
         with isolated(seed):
-            gradient = Gradient(pairs[0], x[rows[0]], y[rows[0]])
+            gradient = Gradient(traced, x[rows[0]], y[rows[0]])
             self._noise_sizes = [len(pairs) * size for size in gradient.noise_sizes]
             vectors = [y.new_full((size,), 0.5) for size in self._noise_sizes]
             example = [*self.state, x, y, rows, y.new_zeros(()), self._dial_values(), *vectors]
@@ -103,7 +108,7 @@ class Run:
 
     def _dial_values(self) -> Tensor:
         weight, *others = self.dials.values()
-        return self.y.new_tensor([[weight / rows, *others] for rows in self.feed.counts])
+        return self.feed.y.new_tensor([[weight / rows, *others] for rows in self.feed.counts])
 
     def advance(self, rates: Tensor) -> None:
         """Take a step at each learning rate."""
@@ -159,10 +164,10 @@ class Run:
         count, generator = len(rates), self._generator
         batches = self.feed.take(count)
         numbers = self.steps + 1 + torch.arange(count)
-        rates = corrected(rates, numbers).to(self.y)
+        rates = corrected(rates, numbers).to(self.feed.y)
         if self.ranks.size > 1:  # Noise of a rank's own, which leaves the shared generator in step.
             generator = torch.Generator().manual_seed(self.next_seed() + self.ranks.rank)
-        windows = noise.windows(self._noise_sizes, count, generator, self.x.device)
+        windows = noise.windows(self._noise_sizes, count, generator, self.device)
         dials = self._dial_values().repeat(count, 1, 1)
         weights = dials[..., :2].clone()
         dials[..., :2] *= (numbers / self.warm_up).clamp(max=1).to(dials)[:, None, None]

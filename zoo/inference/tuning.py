@@ -110,14 +110,8 @@ class Tuner:
             score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
             return Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
         run.members()
-
-        def scored() -> list[Tensor]:
-            correction, scores = recalibrate(self.folds)
-            return [values.cpu() for values in (scores, *correction)]
-
         # Ranks that rounded differently could choose different stages.
-        scores, *correction = (values.to(run.y.device) for values in run.ranks.first(scored))
-        return Trial(run.snapshot(), Correction(*correction), scores)
+        return Trial(run.snapshot(), *run.ranks.first(lambda: recalibrate(self.folds)))
 
     def climb(self, first: int) -> Trial:
         self.run.dials |= self.plan.start
