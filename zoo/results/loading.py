@@ -8,17 +8,19 @@ from torch import nn
 from guides.catalogue import GuideLike
 from zoo.data import Images
 from zoo.inference import archive
+from zoo.models import GPLVM
 from zoo.results import storage
 from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
 from zoo.results.record import Record
+from zoo.results.relevance import GPLVMFit
 from zoo.results.supervised import OutcomeFit
 
 
 def fit_of(record: Record) -> Any:
     """The kind of fit that has the methods which make sense for this record."""
     if record.schema.inputs is None:
-        return LatentFit(record)
+        return (GPLVMFit if isinstance(record.blueprint.recipe, GPLVM) else LatentFit)(record)
     pictured = isinstance(record.schema.outcomes, Images)
     return ConditionalImageFit(record) if pictured else OutcomeFit(record)
 
