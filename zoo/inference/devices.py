@@ -31,7 +31,7 @@ def auto(blueprint: Blueprint, batch_size: int | None, ranks: Ranks) -> torch.de
 
 
 def twin(blueprint: Blueprint, pair: Pair, device: torch.device) -> Pair | None:
-    """A copy of the pair on any other device. Moving one would leave an AutoGuide's trace behind."""
+    """A copy of the pair on another device. Moving it would leave an AutoGuide's trace behind."""
     if device.type == "cpu":
         return None
     with isolated(0):

@@ -47,7 +47,7 @@ class Run:
     """Trains `pairs` side by side. `dials` holds `kl_weight`, `beta` and those of the pairs.
 
     With a `spool`, x and y are a sample of the rows. `batch_size` counts over all `ranks`.
-    Steps run on the device of `twin`, a copy of the first pair. The pairs, x and y stay as they are.
+    Steps run on the device of `twin`, a copy of the first pair. The pairs, x and y do not move.
     """
 
     def __init__(
