@@ -15,6 +15,7 @@ from guides.base import SiteGuide
 from guides.catalogue import CATALOGUE, Choice, WithEncoder
 from guides.laplace import GaussNewtonLaplace
 from zoo.errors import DataError
+from zoo.models.gp.stack import Stack
 from zoo.models.priors import Weights
 from zoo.models.program import Layout, Program
 from zoo.models.recipe import Recipe
@@ -47,6 +48,11 @@ class Pair(PyroModule):
         if isinstance(guide, GaussNewtonLaplace):
             return not guide.has_precision
         return isinstance(guide, pyro.infer.autoguide.AutoDelta)
+
+    @property
+    def is_certain(self) -> bool:
+        """Whether every draw is the same function. A GP's residual is random under any guide."""
+        return self.is_point and not isinstance(self.model.network, Stack)
 
     def dials(self) -> dict[str, Tensor]:
         """The buffers that tuning may turn, by the name of their option."""

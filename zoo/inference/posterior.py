@@ -44,9 +44,7 @@ class Posterior:
         mean_weights: bool = False,
     ) -> None:
         model = members[0].model
-        # Whatever the guide, a GP is uncertain between its inducing points.
-        certain = members[0].is_point and not isinstance(model.network, Stack)
-        if mean_weights or (draws is None and certain):
+        if mean_weights or (draws is None and members[0].is_certain):
             draws = len(members)
         elif draws is None:
             each = 200 if model.network.vectorised and not model.latent else 32

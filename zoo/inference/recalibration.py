@@ -45,7 +45,8 @@ def quick_posterior(members: Sequence[Pair]) -> Posterior:
     """Few enough draws to score after every stage."""
     model = members[0].model
     draws = _DRAWS if model.network.vectorised and not model.latent else 4 if model.latent else 8
-    return Posterior(members, None if members[0].is_point else max(draws, len(members)), samples=16)
+    count = None if members[0].is_certain else max(draws, len(members))
+    return Posterior(members, count, samples=16)
 
 
 def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
