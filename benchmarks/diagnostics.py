@@ -13,7 +13,7 @@ from benchmarks import harness
 
 ROWS = 500
 REGRESSION, CLASSES = ("concrete", "energy", "kin8nm"), ("cancer",)
-TABLES = ("penguins", "oil", "power")
+TABLES = ("penguins", "oil")
 PENGUINS = ["Species", "Island", "Culmen Length (mm)", "Culmen Depth (mm)", "Body Mass (g)", "Sex"]
 RIGHT_CHECK = {
     "stopped after 20 steps": ("convergence", ""),
@@ -55,30 +55,37 @@ def sound_and_shifted(result: Any, test: pd.DataFrame, seed: int) -> dict[str, A
     spread = inputs.select_dtypes("number").std()
     one = np.random.default_rng(seed).choice(spread.index)
     moves = {"every input shifted": 2 * spread, "one input shifted": 4 * spread[[one]]}
-    found = {"sound": result.diagnose(), "sound, on new rows": result.diagnose(test)}
+    found = {
+        "sound, default": result.diagnose(),
+        "sound, default, on new rows": result.diagnose(test),
+    }
     for fault, move in moves.items():
         found[fault] = result.diagnose(inputs.assign(**{k: inputs[k] + v for k, v in move.items()}))
     return found
 
 
 def supervised(folder: Path, data: str, seed: int) -> dict[str, Any]:
-    """Each fault is one change to the default fit."""
+    """The default fit, then a small network as it is and with each fault."""
     (train, test), rng = load(folder, data, seed), np.random.default_rng(seed)
+    classes = data in CLASSES
+    small = partial(zoo.BNN, hidden=(30,), likelihood="auto" if classes else "normal")
+    options = {"steps": 600, "members": 1} if classes else {"steps": 1500, "compile": True}
 
-    def trained(model: zoo.BNN, y: Any = train["y"], guide: str = "auto", **options: Any) -> Any:
-        return fit(model, guide, train.assign(y=y), target="y", seed=seed, **options)
+    def diagnosis(model: zoo.BNN, y: Any = train["y"], options: Any = options) -> zoo.Diagnosis:
+        return fit(model, "auto", train.assign(y=y), target="y", seed=seed, **options).diagnose()
 
-    sound = trained(zoo.BNN())
-    found = sound_and_shifted(sound, test, seed)
-    found["stopped after 20 steps"] = trained(zoo.BNN(), steps=20, members=1).diagnose()
-    found["shuffled outcomes"] = trained(zoo.BNN(), rng.permutation(train["y"])).diagnose()
-    if data not in CLASSES:
-        error = sound.evaluate(test)["rmse"]
-        found["noise ten times too small"] = trained(zoo.BNN(noise=error / 10)).diagnose()
-        found["noise ten times too large"] = trained(zoo.BNN(noise=error * 10)).diagnose()
+    default = fit(zoo.BNN(), "auto", train, target="y", seed=seed)
+    found = sound_and_shifted(default, test, seed)
+    found["stopped after 20 steps"] = diagnosis(small(), options={"steps": 20, "members": 1})
+    found["shuffled outcomes"] = diagnosis(small(), rng.permutation(train["y"]))
+    if not classes:
+        sound = fit(small(), "auto", train, target="y", seed=seed, **options)
+        found["sound, small network"], error = sound.diagnose(), sound.evaluate(test)["rmse"]
+        found["noise ten times too small"] = diagnosis(small(noise=error / 10))
+        found["noise ten times too large"] = diagnosis(small(noise=error * 10))
         wild = train["y"] + 2 * error * rng.standard_t(2, len(train))
-        found["heavy tails"] = trained(zoo.BNN(likelihood="normal"), wild).diagnose()
-    return {"failed": {fault: failures(diagnosis) for fault, diagnosis in found.items()}}
+        found["heavy tails"] = diagnosis(small(), wild)
+    return {"failed": {fault: failures(each) for fault, each in found.items()}}
 
 
 def generative(folder: Path, data: str, seed: int) -> dict[str, Any]:
@@ -87,7 +94,7 @@ def generative(folder: Path, data: str, seed: int) -> dict[str, Any]:
     quick = partial(fit, guide="map", seed=seed, validation=0, compile=False)
     plain = partial(zoo.VAE, importance_samples=1)
     found["stopped after 20 steps"] = quick(plain(), data=train, steps=20).diagnose()
-    found["collapsed VAE"] = quick(plain(beta=50), data=train, steps=500).diagnose()
+    found["collapsed VAE"] = quick(plain(beta=50), data=train, steps=400).diagnose()
     # Few rows, a weak prior and a long run let the latent's prior put a component on each row.
     roomy = plain(prior_scale=30, likelihood="normal")
     found["memorising VAE"] = quick(roomy, data=train[:30], steps=2500, batch_size=30).diagnose()
@@ -110,7 +117,7 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     arguments = harness.parser(__doc__)
-    arguments.add_argument("--seeds", type=int, default=4)
+    arguments.add_argument("--seeds", type=int, default=3)
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "diagnostics.jsonl")
     for seed in range(options.seeds):

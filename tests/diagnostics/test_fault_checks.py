@@ -68,6 +68,15 @@ def test_residual_shape(draw, seen, words):
     assert (words or "") in check(np.random.default_rng(0)).message
 
 
+def test_heavy_tails_are_told_from_noise_that_truly_varies():
+    rng = np.random.default_rng(0)
+    spread = np.exp(rng.normal(0, 0.8, 300))
+    errors = spread * rng.normal(size=300)
+    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread)) is None
+    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread[::-1])).passed is False
+    assert outcomes.heavy_tails(errors / spread, norm.logpdf(errors / spread, 0, 0.1)) is None
+
+
 @pytest.mark.parametrize(("rows", "share", "sound"), [(20, 0.3, True), (300, 0.6, False)])
 def test_class_shares(rows, share, sound):
     probs = np.tile([0.7, 0.3], (rows, 1))

@@ -9,6 +9,7 @@ from zoo.cli.explore import demo, list_choices
 from zoo.cli.fit import fit
 from zoo.cli.judge import compare, report
 from zoo.cli.query import generate, impute, predict
+from zoo.cli.wording import as_flags
 from zoo.errors import Notice, TrainingError
 
 __all__ = ["main"]
@@ -18,7 +19,7 @@ class Refusal(click.ClickException):
     exit_code = 2
 
     def __init__(self, message: str) -> None:
-        super().__init__(" ".join(message.splitlines()))
+        super().__init__(as_flags(" ".join(message.splitlines())))
 
 
 class PlainSpoken(click.Group):
@@ -39,7 +40,7 @@ class PlainSpoken(click.Group):
 
 
 def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    click.echo(f"{category.__name__}: {' '.join(str(message).splitlines())}", err=True)
+    click.echo(f"{category.__name__}: {as_flags(' '.join(str(message).splitlines()))}", err=True)
 
 
 @click.group(

@@ -93,7 +93,7 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
         return [overfitting]
     y, numeric = evidence["y"], np.array(layout.classes) == 0
     errors = (evidence.get("mean", y) - y)[:, numeric]
-    calibration, predictive = [], []
+    calibration, predictive, latent = [], [], record.members[0].model.latent
     if "pit" in evidence:
         calibration.append(checks.interval_calibration(evidence["pit"]))
     for column, classes in enumerate(layout.classes):
@@ -104,6 +104,9 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
             check = outcomes.class_shares(*labelled, seen)
         else:
             check = outcomes.residual_shape(evidence["pit"][:, column], seen)
+            if check.passed and layout.families[column] == "normal" and not latent:
+                own = evidence["mean"][:, column] - y[:, column]
+                check = outcomes.heavy_tails(own, evidence["cell_log_density"][:, column]) or check
         predictive.append(_about(record, column, check))
     return [
         outcomes.signal(evidence["log_ratio"], errors, y[:, numeric], seen),
