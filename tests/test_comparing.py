@@ -83,7 +83,7 @@ def test_the_command_tries_a_set_of_pairs_and_saves_the_best(tmp_path):
     command = ["compare", str(data), "--target", "length", "--steps", "3", "--folds", "2", "-q"]
     result = CliRunner().invoke(main, [*command, "--members", "1", "--save", str(saved)])
     table = pd.read_csv(io.StringIO(result.stdout), index_col="name")
-    assert {"linear", "bnn dropout"} < set(table.index) and table["error"].isna().all()
+    assert {"linear", "bnn dropout", "deep gp"} < set(table.index) and table["error"].isna().all()
     assert table["log_likelihood"].is_monotonic_decreasing
     assert zoo.load(saved).schema.targets == ("length",)
     for wrong in (["--pair", "tree:map"], ["--pair", "bnn:nope"], ["-o", str(tmp_path / "a.doc")]):

@@ -13,11 +13,12 @@ from tqdm.auto import tqdm
 
 from guides.catalogue import GuideLike
 from zoo import fitting
+from zoo.data import Table
 from zoo.data.messages import notify
 from zoo.errors import DataError, Notice
 from zoo.folds import Folds
 from zoo.inference.defaults import Options
-from zoo.models import BNN, VAE
+from zoo.models import BNN, VAE, DeepGP
 from zoo.models.families import COUNTS, FAMILIES
 from zoo.models.recipe import Recipe
 from zoo.results.supervised import OutcomeFit
@@ -26,6 +27,7 @@ from zoo.results.weighing import elbo
 Pairs = Mapping[str, tuple[Recipe, GuideLike]]
 
 _SCORES = ("rmse", "coverage_90", "accuracy", "ece")
+_MOST_GP_ROWS, _MOST_GP_INPUTS = 20_000, 50
 
 
 @dataclass
@@ -105,6 +107,9 @@ def usual_pairs(split: Folds) -> Pairs:
         }
     pairs: dict[str, tuple[Recipe, GuideLike]] = {"linear": (BNN(hidden=()), "mean-field")}
     pairs |= {f"bnn {guide}": (BNN(), guide) for guide in ("mean-field", "dropout")}
+    table = isinstance(inputs, Table) and inputs.feature_shape[0] <= _MOST_GP_INPUTS
+    if table and split.rows <= _MOST_GP_ROWS:
+        pairs |= {"gp": (DeepGP(layers=1), "auto"), "deep gp": (DeepGP(layers=2), "auto")}
     return pairs
 
 

@@ -65,6 +65,23 @@ def test_images_given_labels_are_judged_by_their_samples(tmp_path):
     assert result.to_arviz(draws=3).prior_predictive["y"].shape == (1, 3, 40, 64)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "target", "name"),
+    [(zoo.DeepGP(inducing=8), "length", "calibration"), (zoo.GPLVM(inducing=8), None, "latents")],
+)
+def test_gaussian_processes_are_checked_reported_and_exported(tmp_path, model, target, name):
+    result, new = brief(model, "auto", animals(40), target=target, steps=3), animals(30, seed=1)
+    diagnosis = result.diagnose(new)
+    assert None not in (diagnosis[name].passed, diagnosis["overfitting"].passed)
+    assert diagnosis["loo"].passed is diagnosis["k-hat"].passed is None
+    result.report(tmp_path / "page.html", new)
+    assert type(model).__name__ in Page(tmp_path / "page.html").text
+    exported = result.to_arviz(draws=5)
+    assert exported.prior_predictive["y"].shape == exported.posterior_predictive["y"].shape
+    assert np.isfinite(exported.prior_predictive["y"]).all()
+
+
 def test_the_prior_groups_follow_the_prior_and_leave_the_fit_alone():
     x, y = line(20)
     recipe = zoo.BNN(hidden=(), prior_scale=3, noise=0.5)
