@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import base64
 import io
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -50,7 +51,10 @@ def _checks(parent: Element, checks: list[Check]) -> None:
         row = _add(table, "tr")
         _add(row, "th", check.verdict, class_=check.verdict)
         _add(row, "th", check.name)
-        _add(row, "td", check.message)
+        first, *rest = re.split(r"`(\w+)`", check.message)
+        cell = _add(row, "td", first)
+        for option, after in zip(rest[::2], rest[1::2], strict=True):
+            _add(cell, "code", option).tail = after
 
 
 def _picture(parent: Element, caption: str, figure: Figure) -> None:

@@ -30,7 +30,7 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
         figures["The chains"] = traces.chains(fit.history["loss"].reshape(len(record.members), -1))
     else:
         figures["Training"] = plots.loss(fit.history["loss"])
-    tables["Settings"] = fit.settings
+    tables["Settings"] = {name: value for name, value in fit.settings.items() if value is not None}
     modelled = "Modelled columns" if layout.inputs is None else "Outcomes"
     for title, codec in ((modelled, record.schema.outcomes), ("Inputs", record.schema.inputs)):
         if isinstance(codec, Table):
