@@ -88,7 +88,7 @@ def test_a_short_run_on_classes_predicts_and_is_flagged():
     [
         (zoo.BNN(hidden=(100, 100)), line(), "10,401 weights"),
         (zoo.BNN(), bars(), "small models"),
-        (zoo.VAE(), [animals()], "latent values"),
+        (zoo.VAE(), [animals()], "not a VAE"),
     ],
 )
 def test_what_nuts_cannot_sample_is_refused(model, data, words):

@@ -27,6 +27,7 @@ from zoo.results.weighing import elbo
 Pairs = Mapping[str, tuple[Recipe, GuideLike]]
 
 _SCORES = ("rmse", "coverage_90", "accuracy", "ece")
+_NO_SEQUENCES = "Random folds would break a sequence. Use evaluate on later rows."
 _MOST_GP_ROWS, _MOST_GP_INPUTS = 20_000, 50
 
 
@@ -87,6 +88,8 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
     for name, pair in (pairs or {}).items():
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError(f"{shape}, but {name!r} is not a model and a guide.")
+    if pairs and all(hasattr(model, "lags") for model, _ in pairs.values()):
+        raise DataError(_NO_SEQUENCES)
     if data is None:
         raise DataError("There is no data. Call zoo.compare(pairs, data, ...).")
     parameters = inspect.signature(fitting.fit).parameters
@@ -124,7 +127,7 @@ def _run(
     model: Recipe, guide: GuideLike, given: Any, split: Folds, options: Any, bar: "tqdm[Any]"
 ) -> _Entry:
     if hasattr(model, "lags"):
-        raise DataError("Random folds would break a sequence. Use evaluate on later rows.")
+        raise DataError(_NO_SEQUENCES)
     densities, scores = [], []
     for test in split.tests:
         with warnings.catch_warnings():

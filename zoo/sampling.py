@@ -34,10 +34,7 @@ def sample(
 ) -> Record:
     """`steps` is the number of draws in a chain, and `members` the number of chains."""
     if not isinstance(model, BNN):
-        raise DataError(
-            f"nuts samples the weights of a small BNN. A {type(model).__name__} also has latent "
-            f"values for every row, which it does not sample. {_INSTEAD}."
-        )
+        raise DataError(f"nuts samples only a small BNN, not a {type(model).__name__}. {_INSTEAD}.")
     draws, seed, where = int(options.steps or DRAWS), int(options.seed), options.where()
     require("steps", draws, draws >= FEWEST_DRAWS, f"at least {FEWEST_DRAWS} for nuts")
     chains = CHAINS if isinstance(options.members, str) else int(options.members)
