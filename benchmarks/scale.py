@@ -4,6 +4,7 @@ Each fit runs in a process of its own, so that its peak memory is its own.
 """
 
 import json
+import os
 import resource
 import subprocess
 import sys
@@ -90,6 +91,7 @@ def main() -> None:
     def table(rows: int, columns: int, form: str, steps: int = 2000) -> dict[str, Any]:
         with tempfile.TemporaryDirectory(dir=options.out) as folder:
             write_table(path := Path(folder) / f"table.{form}", rows, columns)
+            os.sync()  # or writing it out would compete with the fit
             return launch(path, 1, target=f"x{columns}", steps=steps)
 
     def images(batch: int, ranks: int, steps: int = 500) -> dict[str, Any]:
