@@ -32,7 +32,7 @@ def little_memory(monkeypatch):
 def described():
     with ExitStack() as closing:
         yield lambda recipe, data, y=None, **reading: streaming.Stream.of(
-            data, y, Ranks()
+            recipe, data, y, Ranks()
         ).describe(recipe, 0, closing, **READING | reading)
 
 
@@ -167,6 +167,20 @@ def test_changes_to_a_copy_on_write_map_survive(described, tmp_path):
     table = np.load(tmp_path / "rows.npy", mmap_mode="c")
     table[3456, 0] = 99
     assert described(zoo.VAE(), table).schema.outcomes.columns[0].high == table[3456, 0] == 99
+
+
+def test_a_gplvm_streams_only_with_an_encoder(tmp_path):
+    table = mapped(curved(ROWS)[0], tmp_path)
+    assert streaming.Stream.of(zoo.GPLVM(), table, None, Ranks()) is None
+    assert streaming.Stream.of(zoo.GPLVM(encoder=True), table, None, Ranks())
+
+
+def test_held_out_rows_are_limited_to_the_sample(tmp_path):
+    x, y = curved(ROWS)
+    with pytest.warns(zoo.Notice, match="at most 150 rows"):
+        result = brief(zoo.BNN(), "auto", mapped(x, tmp_path), y, steps=2, validation=0.5)
+    assert result.settings["validation"] == 150 / ROWS
+    assert result.diagnose()["calibration"].passed is not None
 
 
 def test_too_little_scratch_space_is_named(tmp_path, monkeypatch):

@@ -21,7 +21,7 @@ from zoo.inference.archive import digest
 from zoo.inference.checkpoint import Checkpoint
 from zoo.inference.curvature import add_curvature
 from zoo.inference.defaults import Options, wants_few_weights
-from zoo.inference.identity import differences, identity
+from zoo.inference.identity import identity, start_together
 from zoo.inference.isolation import isolated
 from zoo.inference.pair import MEMORY_LIMIT, Blueprint, Pair
 from zoo.inference.ranks import Ranks
@@ -99,7 +99,7 @@ def fit(
     choice = Choice.of(model.guide if guide == "auto" else guide)
     with ExitStack() as closing:
         with isolated(seed):
-            if stream := Stream.of(data, y, ranks):
+            if stream := Stream.of(model, data, y, ranks):
                 rows = stream.describe(model, seed, closing, **reading)
             else:
                 rows = Rows(*columns.describe(model, data, y, **reading))
@@ -108,25 +108,28 @@ def fit(
             blueprint = Blueprint(recipe, rows.layout, choice, learn_prior)
             if device == "auto":
                 where = devices.auto(blueprint, batch_size, ranks)
-            pairs = _build(blueprint, options, rows, where)
+            pairs = _build(blueprint, options, rows)
         plan = options.plan(blueprint, pairs)
+        if rows.spool:
+            plan = replace(plan, held_out=rows.can_hold_out(plan.held_out, validation != "auto"))
         saved = None
         if checkpoint is not None or ranks.size > 1:
             own = _identity(blueprint, options, rows, plan, ranks)
-            _start_together(pairs, own, ranks)
+            start_together(pairs, own, ranks)
             saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
         hidden = not progress or ranks.rank > 0
         with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
             run = Run(
                 pairs,
-                rows.x.to(where),
-                rows.y.to(where),
+                rows.x,
+                rows.y,
                 batch_size=options.rows_per_step(pairs[0].model),
                 path=options.path(plan, len(pairs)),
                 seed=seed,
                 bar=bar,
                 spool=rows.spool,
                 ranks=ranks,
+                twin=devices.twin(blueprint, pairs[0], where),
             )
             result = train(run, plan, saved)
     _complete(run, result)
@@ -135,18 +138,18 @@ def fit(
     return _judged(rows, blueprint, run, settings, result)
 
 
-def _build(blueprint: Blueprint, options: Options, rows: Rows, where: torch.device) -> list[Pair]:
+def _build(blueprint: Blueprint, options: Options, rows: Rows) -> list[Pair]:
     refusal = DataError(
         f"The model needs over {MEMORY_LIMIT // 2**30} GB of memory to train, which is the limit. "
         "Use smaller layers, fewer members or fewer columns."
     )
     with Allowance(MEMORY_LIMIT // 8, refusal):
-        pairs = blueprint.build(range(1), where)
+        pairs = blueprint.build(range(1))
     members = options.member_count(blueprint, pairs[0])
     if members * sum(p.numel() for p in pairs[0].parameters()) > MOST_PARAMETERS:
         raise refusal
-    pairs += blueprint.build(range(1, members), where)
-    x, y = rows.x.to(where), rows.y.to(where)
+    pairs += blueprint.build(range(1, members))
+    x, y = rows.x, rows.y
     for pair in pairs:
         pair.model.start_from(x, y)
     if "p" in pairs[0].dials() and not pairs[0].shared.masked_axes:
@@ -171,18 +174,6 @@ def _identity(
         "number of ranks": ranks.size,
     }
     return identity(parts, bool(recipe.get("pretrained")))
-
-
-def _start_together(pairs: list[Pair], own: dict[str, str], ranks: Ranks) -> None:
-    for rank, theirs in enumerate(ranks.gather(own)):
-        if changed := differences(own, theirs):
-            raise DataError(
-                f"Ranks {ranks.rank} and {rank} differ in their {changed}. Make the same call with "
-                "all of the data on every rank: each takes its own share."
-            )
-    for pair in pairs if ranks.size > 1 else ():
-        state = {name: values.cpu() for name, values in pair.state_dict().items()}
-        pair.load_state_dict(ranks.first(state.copy))
 
 
 def _complete(run: Run, result: Result) -> None:
@@ -229,7 +220,7 @@ def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dic
         "recalibrated": bool(
             ((result.correction.widen != 1) | (result.correction.extra != 0)).any()
         ),
-        "device": str(run.x.device),
+        "device": str(run.device),
         "compile": run.path == "compiled",
         "interrupted": result.interrupted,
     }

@@ -28,6 +28,7 @@ from zoo.errors import DataError, Notice
 from zoo.inference.archive import digest
 from zoo.inference.ranks import Ranks
 from zoo.inference.spool import Spool
+from zoo.models import GPLVM
 from zoo.models.families import CLASSES
 from zoo.models.program import Layout
 from zoo.models.recipe import Recipe, check_support
@@ -48,6 +49,13 @@ class Rows(NamedTuple):
     spooled: tuple[str, ...] = ()
     """A hash of each rank's spool."""
 
+    def can_hold_out(self, wanted: int, asked: bool) -> int:
+        """Held-out rows come from the sample, which must keep some training rows too."""
+        most = 3 * len(self.x) // 4
+        if asked and wanted > most:
+            notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
+        return min(wanted, most)
+
 
 class Stream:
     """This rank's share of the data, and of the outcomes y if they are apart from it."""
@@ -61,8 +69,13 @@ class Stream:
         self._size = max(1, CHUNK_CELLS // self._width)
 
     @classmethod
-    def of(cls, data: Any, y: Any, ranks: Ranks) -> "Stream | None":
+    def of(cls, recipe: Recipe, data: Any, y: Any, ranks: Ranks) -> "Stream | None":
+        """None if the data is to be read whole."""
         source, outcomes = large(data), large(y)
+        if isinstance(recipe, GPLVM) and (known := source or outcomes):
+            outline = Layout(known.shape[0], None, ("normal",), (0,), (1.0,))
+            if recipe.settle(outline).encoder is False:  # It keeps a latent for every row.
+                return None
         if isinstance(outcomes, Held):
             return cls(source or Held(data), outcomes, ranks)
         return source and cls(source, None if y is None else Held(y), ranks)

@@ -1,13 +1,15 @@
 """What makes two calls the same fit, for a checkpoint and among ranks."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import nn
 
+from zoo.errors import DataError
 from zoo.inference.archive import digest
+from zoo.inference.ranks import Ranks
 
 
 def identity(parts: Mapping[str, Any], pretrained: bool) -> dict[str, str]:
@@ -30,3 +32,15 @@ def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> str:
     """The parts in which two identities differ. Other data changes much else with it."""
     names = [name for name in {**ours, **theirs} if ours.get(name) != theirs.get(name)]
     return "data" if "data" in names else ", ".join(names)
+
+
+def start_together(members: Sequence[nn.Module], own: Mapping[str, str], ranks: Ranks) -> None:
+    """Check that the ranks make the same fit, and give them all rank 0's starting values."""
+    for rank, theirs in enumerate(ranks.gather(own)):
+        if changed := differences(own, theirs):
+            raise DataError(
+                f"Ranks {ranks.rank} and {rank} differ in their {changed}. Make the same call with "
+                "all of the data on every rank: each takes its own share."
+            )
+    for member in members if ranks.size > 1 else ():
+        member.load_state_dict(ranks.first(member.state_dict))
