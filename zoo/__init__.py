@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from zoo.diagnostics import Diagnosis
     from zoo.fitting import fit
     from zoo.inference.svi import SVI
-    from zoo.models import BNN, GPLVM, VAE, DeepGP
+    from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
     from zoo.results.loading import load
     from zoo.results.prediction import Prediction
 
@@ -26,6 +26,7 @@ __all__ = [
     "Diagnosis",
     "Notice",
     "Prediction",
+    "RecurrentGP",
     "TrainingError",
     "compare",
     "datasets",
@@ -38,6 +39,7 @@ __all__ = [
 _HOMES = {
     "BNN": "models",
     "GPLVM": "models",
+    "RecurrentGP": "models",
     "SVI": "inference.svi",
     "VAE": "models",
     "DeepGP": "models",

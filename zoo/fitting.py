@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,7 +12,7 @@ from tqdm.auto import tqdm
 
 from guides.catalogue import Choice, GuideLike
 from guides.laplace import GaussNewtonLaplace
-from zoo import columns, sampling
+from zoo import columns, sampling, sequences
 from zoo.data.messages import notify
 from zoo.errors import DataError
 from zoo.files import check_writable
@@ -26,8 +27,11 @@ from zoo.inference.isolation import isolated
 from zoo.inference.pair import MEMORY_LIMIT, Blueprint, Pair
 from zoo.inference.ranks import Ranks
 from zoo.inference.run import Run
-from zoo.inference.tuning import Plan, Result, train
+from zoo.inference.tails import TailTuner
+from zoo.inference.tuning import Plan, Result, Tuner, train
+from zoo.models import RecurrentGP
 from zoo.models.recipe import Recipe, require
+from zoo.results import sequence
 from zoo.results.loading import fit_of
 from zoo.results.record import Record
 from zoo.results.verdicts import convergence, examined
@@ -99,7 +103,9 @@ def fit(
     choice = Choice.of(model.guide if guide == "auto" else guide)
     with ExitStack() as closing:
         with isolated(seed):
-            if stream := Stream.of(model, data, y, ranks):
+            if isinstance(model, RecurrentGP):
+                rows = Rows(*sequences.describe(model, data, y, **reading))
+            elif stream := Stream.of(model, data, y, ranks):
                 rows = stream.describe(model, seed, closing, **reading)
             else:
                 rows = Rows(*columns.describe(model, data, y, **reading))
@@ -121,8 +127,7 @@ def fit(
         with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
             run = Run(
                 pairs,
-                rows.x,
-                rows.y,
+                *pairs[0].model.as_rows(rows.x, rows.y),
                 batch_size=options.rows_per_step(pairs[0].model),
                 path=options.path(plan, len(pairs)),
                 seed=seed,
@@ -131,7 +136,8 @@ def fit(
                 ranks=ranks,
                 twin=devices.twin(blueprint, pairs[0], where),
             )
-            result = train(run, plan, saved)
+            tuner = partial(TailTuner, rows.x, rows.y) if rows.layout.lengths else Tuner
+            result = train(run, plan, saved, tuner)
     _complete(run, result)
     settings = _settings(blueprint, run, plan, result)
     settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
@@ -149,7 +155,7 @@ def _build(blueprint: Blueprint, options: Options, rows: Rows) -> list[Pair]:
     if members * sum(p.numel() for p in pairs[0].parameters()) > MOST_PARAMETERS:
         raise refusal
     pairs += blueprint.build(range(1, members))
-    x, y = rows.x, rows.y
+    x, y = pairs[0].model.as_rows(rows.x, rows.y)
     for pair in pairs:
         pair.model.start_from(x, y)
     if "p" in pairs[0].dials() and not pairs[0].shared.masked_axes:
@@ -169,7 +175,12 @@ def _identity(
     parts |= {
         "model": type(blueprint.recipe),
         "guide": (choice.name, choice.options),
-        "data": (digest([rows.x, rows.y]), rows.spooled, rows.schema.to_dict()),
+        "data": (
+            digest([rows.x, rows.y]),
+            rows.spooled,
+            rows.layout.lengths,
+            rows.schema.to_dict(),
+        ),
         "training plan": asdict(plan),
         "number of ranks": ranks.size,
     }
@@ -182,7 +193,7 @@ def _complete(run: Run, result: Result) -> None:
             with isolated(run.next_seed()):
                 # A sample of the rows stands for all of them.
                 weight = run.dials["kl_weight"] * (len(run.x) / run.feed.total)
-                add_curvature(pair, run.x, run.y, weight)
+                add_curvature(pair, run.x, run.y, weight * pair.model.overlap)
     result.correction.apply(run.pairs)
 
 
@@ -199,7 +210,8 @@ def _judged(
         notify(message)
     members, data = list(run.pairs), (rows.x, rows.y)
     record = Record(rows.schema, blueprint, members, settings, history, verdict, [], data)
-    return fit_of(examined(record, result.evidence))
+    examine = sequence.examined if rows.layout.lengths else examined
+    return fit_of(examine(record, result.evidence))
 
 
 def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:

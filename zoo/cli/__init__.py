@@ -9,6 +9,7 @@ from zoo.cli.explore import demo, list_choices
 from zoo.cli.fit import fit
 from zoo.cli.judge import compare, report
 from zoo.cli.query import generate, impute, predict
+from zoo.cli.simulate import simulate
 from zoo.cli.wording import as_flags
 from zoo.errors import Notice, TrainingError
 
@@ -45,7 +46,7 @@ def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__
 
 @click.group(
     cls=PlainSpoken,
-    commands=[fit, predict, generate, impute, compare, report, list_choices, demo],
+    commands=[fit, predict, generate, impute, simulate, compare, report, list_choices, demo],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="pyro-zoo")

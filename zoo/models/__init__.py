@@ -3,9 +3,16 @@
 from zoo.models.bnn import BNN
 from zoo.models.gp.deep import DeepGP
 from zoo.models.gp.lvm import GPLVM
+from zoo.models.gp.recurrent import RecurrentGP
 from zoo.models.recipe import Recipe
 from zoo.models.vae import VAE
 
-RECIPES: dict[str, type[Recipe]] = {"bnn": BNN, "vae": VAE, "deep-gp": DeepGP, "gplvm": GPLVM}
+RECIPES: dict[str, type[Recipe]] = {
+    "bnn": BNN,
+    "vae": VAE,
+    "deep-gp": DeepGP,
+    "gplvm": GPLVM,
+    "recurrent-gp": RecurrentGP,
+}
 
-__all__ = ["BNN", "GPLVM", "RECIPES", "VAE", "DeepGP"]
+__all__ = ["BNN", "GPLVM", "RECIPES", "VAE", "DeepGP", "RecurrentGP"]

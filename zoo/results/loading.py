@@ -14,11 +14,14 @@ from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
 from zoo.results.record import Record
 from zoo.results.relevance import GPLVMFit
+from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
 
 
 def fit_of(record: Record) -> Any:
     """The kind of fit that has the methods which make sense for this record."""
+    if record.blueprint.layout.lengths:
+        return SequenceFit(record)
     if record.schema.inputs is None:
         return (GPLVMFit if isinstance(record.blueprint.recipe, GPLVM) else LatentFit)(record)
     pictured = isinstance(record.schema.outcomes, Images)

@@ -1,0 +1,198 @@
+"""Recurrent GP layers from controls to outcomes, as a network, with what sets their state."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import pad
+
+from zoo.models.gp.recurrence import Recurrence, sparse_layer
+from zoo.models.gp.steering import Steering
+from zoo.models.networks import Network
+from zoo.models.priors import Weights
+from zoo.models.windows import lagged
+
+_MODES = 16
+"""Principal axes of the starting states that are kept, to start a run that has no history."""
+_CHUNK = 128
+"""Steps simulated before their outputs are worked out."""
+
+
+class Dynamics(Network):
+    """Layer 1 reads the controls uₜ₋ₗ … uₜ, each later layer the last `memory` states of the one
+    below, and the outputs are b + C xₜ + f(… xₜ₋₁, xₜ) of the top one (Mattos et al. 2016).
+
+    Rows (..., steps, controls + outcomes) are read through `summary`. A `start` is each layer's
+    past, (..., layers, memory, width).
+    """
+
+    learning_rate, init_scale = 0.04, 0.1
+    centre: Tensor
+    spread: Tensor
+    axes: Tensor
+    usual_start: Tensor
+    start_modes: Tensor
+
+    def __init__(
+        self, controls: int, outcomes: int, depth: int, lags: int, width: int, inducing: int
+    ) -> None:
+        super().__init__()
+        # Controls are read over all the lags. A few past states then do better than many.
+        self.memory = min(lags, 3) if controls else lags
+        self.controls, self.lags, self.shape = controls, lags, (depth, self.memory, width)
+        below = [(lags + 1) * controls, *[self.memory * width] * (depth - 1)]
+        self.layers = [
+            Recurrence(f"layer{i}", self.memory, width, own, inducing)
+            for i, own in enumerate(below)
+        ]
+        self.steering = None if controls else Steering(width, min(width, outcomes))
+        self.blocks = nn.ModuleList(self.layers)
+        self.output = sparse_layer("output", self.memory * width, outcomes, inducing, 1.0)
+        self.sites = [*(site for layer in self.layers for site in layer.sites), self.output.site]
+        self.readout = nn.Parameter(torch.zeros(width, outcomes))
+        self.offset = nn.Parameter(torch.zeros(outcomes))
+        size = math.prod(self.shape)
+        self.recall = nn.Parameter(torch.zeros(lags * (controls + width), size))
+        self.log_doubt = nn.Parameter(torch.full((depth, 1, width), math.log(0.03)))
+        self.register_buffer("centre", torch.zeros(controls + outcomes))
+        self.register_buffer("spread", torch.ones(controls + outcomes))
+        self.register_buffer("axes", torch.zeros(outcomes, width))
+        self.register_buffer("usual_start", torch.zeros(size))
+        self.register_buffer("start_modes", torch.zeros(_MODES, size))
+
+    @torch.no_grad()
+    def start_from(self, x: Tensor) -> None:
+        """Start the top layer as the outcomes' principal components, given some windows."""
+        rows, lags, width = x.flatten(0, 1), self.lags, self.shape[2]
+        self.centre[:] = rows.nanmean(0).nan_to_num()
+        spread = (rows - self.centre).square().nanmean(0).sqrt()
+        self.spread[:] = torch.where(spread > 1e-6 * self.centre.abs(), spread, 1.0)
+        outcomes = self._standard(rows)[:, self.controls :]
+        values, vectors = torch.linalg.eigh(outcomes.T @ outcomes / len(outcomes))
+        axes, top = vectors.flip(1)[:, :width], values[-1].clamp(min=1e-6).sqrt()
+        self.axes[:, : axes.shape[1]], self.readout[: axes.shape[1]] = axes / top, axes.T * top
+        controls, states = self.summary(x).split([self.controls, width], -1)
+        # States that no outcome stands for yet are given another window's course.
+        for spare in range(axes.shape[1], width):
+            states[..., spare] = states[torch.randperm(len(x)), :, 0]
+        below = lagged(controls, lags + 1)
+        pasts = lagged(states[:, lags - self.memory :], self.memory)
+        for layer in self.layers:
+            layer.gp.start_from(torch.cat([pasts[:, :-1], below], -1).flatten(0, 1))
+            below = pasts[:, 1:]
+        self.output.start_from(below.flatten(0, 1))
+
+    @torch.no_grad()
+    def refresh(self, draw: object, x: Tensor) -> None:
+        starts = self.recalled(self.summary(x)).flatten(1)
+        self.usual_start[:] = starts.mean(0)
+        _, sizes, modes = torch.linalg.svd(starts - self.usual_start, full_matrices=False)
+        modes = (modes * sizes[:, None] / math.sqrt(len(x)))[:_MODES]
+        self.start_modes[:] = pad(modes, (0, 0, 0, _MODES - len(modes)))
+
+    def _standard(self, rows: Tensor) -> Tensor:
+        size = rows.shape[-1]
+        return ((rows - self.centre[:size]) / self.spread[:size]).nan_to_num(0.0)
+
+    def summary(self, rows: Tensor) -> Tensor:
+        """The standardised controls, then the outcomes' leading principal components."""
+        rows = self._standard(rows)
+        return torch.cat([rows[..., : self.controls], rows[..., self.controls :] @ self.axes], -1)
+
+    def recalled(self, summary: Tensor) -> Tensor:
+        """The expected start after the first `lags` steps, which is linear in them."""
+        first = summary[:, : self.lags]
+        learned = first.flatten(1) @ self.recall * 2 / math.sqrt(len(self.recall))
+        top = pad(
+            first[:, None, -self.memory :, self.controls :], (0, 0, 0, 0, self.shape[0] - 1, 0)
+        )
+        return top + learned.unflatten(1, self.shape)
+
+    def _outputs(self, top: Tensor, f: Tensor) -> Tensor:
+        own = self.offset + top[..., -self.shape[2] :] @ self.readout + f
+        return self.centre[self.controls :] + self.spread[self.controls :] * own
+
+    def _top(
+        self, weights: Weights, x: Tensor, seen: Tensor | None, draw: Callable[..., Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """The output layer's inputs, and each window's KL for steering it to what was `seen`."""
+        summary, (depth, memory, width) = self.summary(x), self.shape
+        start = self.recalled(summary) + self.log_doubt.exp() * draw(len(x), depth, 1, width)
+        below, kl = lagged(summary[..., : self.controls], self.lags + 1), x.new_zeros(len(x))
+        for i, layer in enumerate(self.layers):
+            # Like the function that it belongs to, a residual holds for the whole window.
+            run = partial(layer, weights, start[:, i].flatten(1), below, draw(len(x), 1, width))
+            shocks = layer.shock_scale * draw(*below.shape[:2], width)
+            if self.steering is not None and seen is not None and i == depth - 1:
+                states, kl = self.steering(
+                    run, summary[:, self.lags :], seen, shocks, layer.shock_scale
+                )
+            else:
+                states = run(torch.ones_like(shocks), shocks)
+            below = lagged(torch.cat([start[:, i, 1:], states], 1), memory)
+        return below, kl
+
+    def marginals(self, weights: Weights, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """One run of each window: its Normal outputs' mean and variance, and its steering's KL."""
+        top, kl = self._top(weights, x, seen, partial(torch.randn, dtype=x.dtype, device=x.device))
+        moments = self.output(weights).row_moments(top.flatten(0, 1))
+        mean, variance = (part.unflatten(0, top.shape[:2]) for part in moments)
+        return self._outputs(top, mean), variance * self.spread[self.controls :].square(), kl
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        """The outputs (rows, steps, outcomes) of each window's free run without noise."""
+        top, _ = self._top(weights, x, None, lambda *shape: x.new_zeros(shape))
+        return self._outputs(top, self.output(weights).moments(top)[0])
+
+    def simulate(
+        self, weights: Weights, stretches: Iterable[Sequence[Any]], pairs: int
+    ) -> list[Tensor]:
+        """Outputs (draws, steps, 1 + 2·pairs, outcomes) for each (controls, history).
+
+        Each draw is one whole function. Its first run has no noise, and the others have theirs in
+        opposite pairs. A history is the last `lags` rows. If it is None, the start is like those
+        of training, and the controls have been steady.
+        """
+        draws = len(weights[self.output.site.name])
+        for gp in (*(layer.gp for layer in self.layers), self.output):
+            weights = weights | gp.draw_paths(draws)
+        return [self._simulate(weights, *stretch, pairs=pairs) for stretch in stretches]
+
+    def _simulate(
+        self, weights: Weights, controls: Tensor, history: Tensor | None, *, pairs: int
+    ) -> Tensor:
+        draws, lags = len(weights[self.output.site.name]), self.lags
+
+        def noise(*shape: int) -> Tensor:
+            half = torch.randn(draws, pairs, *shape).to(controls)
+            return torch.cat([torch.zeros_like(half[:, :1]), half, -half], 1)
+
+        if history is None:
+            start = (self.usual_start + noise(_MODES) @ self.start_modes).unflatten(2, self.shape)
+            before = controls[:1].expand(lags, -1)
+        else:
+            start, before = self.recalled(self.summary(history[None])), history[:, : self.controls]
+        start = start + self.log_doubt.exp() * noise(*self.log_doubt.shape)
+        drive = lagged(self._standard(torch.cat([before, controls])), lags + 1)
+        # Drawn step by step, so that a longer run begins as a shorter one does.
+        chunks = (
+            (chunk, torch.stack([noise(*self.shape[::2]) for _ in chunk], 2))
+            for chunk in drive.split(_CHUNK)
+        )
+        return torch.cat(list(self._follow(weights, start, chunks)), 2).transpose(1, 2)
+
+    def _follow(
+        self, weights: Weights, start: Tensor, chunks: Iterator[tuple[Tensor, Tensor]]
+    ) -> Iterator[Tensor]:
+        pasts, output = list(start.unbind(2)), self.output(weights)
+        for drive, shocks in chunks:
+            below = drive.expand(*start.shape[:2], -1, -1)
+            for i, layer in enumerate(self.layers):
+                states = layer.follow(weights, pasts[i].flatten(2), below, shocks[..., i, :])
+                states = torch.cat([pasts[i][:, :, 1:], states], 2)
+                below, pasts[i] = lagged(states, self.memory), states[:, :, -self.memory :]
+            f = output.path(below.flatten(1, 2)).unflatten(1, below.shape[1:3])
+            yield self._outputs(below, f)

@@ -1,0 +1,202 @@
+"""A fit to sequences."""
+
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+
+from zoo.data import Table
+from zoo.data.messages import listing
+from zoo.data.series import check_long_enough, encode_series, paired
+from zoo.data.sources import native
+from zoo.diagnostics import Check, Diagnosis, checks, plots, runs
+from zoo.errors import DataError
+from zoo.inference.draws import Untrained
+from zoo.inference.held_out import Evidence
+from zoo.inference.simulation import Simulation, Stretch, history_of
+from zoo.models.recipe import is_positive, require
+from zoo.results import exporting, verdicts
+from zoo.results.fit import Fit
+from zoo.results.prediction import Prediction
+from zoo.results.record import Record
+from zoo.results.supervised import scores_of
+from zoo.results.units import in_user_units, scales
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class SequenceFit(Fit):
+    """Simulates outcomes from controls.
+
+    Where a method takes `data`, that is one sequence or a list of them, with controls and outcomes
+    as in training. Each is simulated from its first `lags` rows, and the others are scored.
+    """
+
+    @property
+    def _outcomes(self) -> Table:
+        assert isinstance(self.schema.outcomes, Table)
+        return self.schema.outcomes
+
+    def simulate(
+        self,
+        controls: Any = None,
+        history: Any = None,
+        *,
+        steps: int | None = None,
+        draws: int | None = None,
+        seed: int | None = 0,
+    ) -> Prediction:
+        """Run free, with one row of prediction for each row of controls.
+
+        history: at least `lags` rows, controls and outcomes, from just before the first control.
+            It may be a pair (controls, y). Without it the start is as uncertain as training's.
+        steps: how far to run a fit that has no controls.
+        """
+        x, index = self._controls(controls, steps)
+        simulation = self._simulation([Stretch(x, self._history(history))], draws, seed)
+        return Prediction(simulation, simulation.steps, self._outcomes, index)
+
+    def _controls(self, controls: Any, steps: int | None) -> tuple[Tensor, pd.Index]:
+        require(
+            "steps", steps, steps is None or is_positive(steps, True), "a positive whole number"
+        )
+        codec = self.schema.inputs
+        if not isinstance(codec, Table):
+            if controls is not None or steps is None:
+                raise DataError("This fit has no controls. Give steps, and any past as history.")
+            return torch.zeros(steps, 0), pd.RangeIndex(steps)
+        if controls is None:
+            raise DataError(f"This fit needs the controls {listing(codec.names)}, a row a step.")
+        controls = native(controls, codec.as_text)
+        x = torch.as_tensor(codec.features(controls))
+        if not len(x):
+            raise DataError("The controls have no rows to simulate.")
+        if steps not in (None, len(x)):
+            raise DataError(f"steps is {steps}, but the controls have {len(x)} rows. Leave it out.")
+        return x, codec.index(controls)
+
+    def _history(self, history: Any) -> Tensor | None:
+        if history is None:
+            return None
+        is_pair = isinstance(history, tuple) and len(history) == 2 and self.schema.inputs
+        try:
+            ((x, y),) = encode_series(self.schema, [history if is_pair else (history, None)])
+        except DataError as error:
+            raise DataError(f"The history needs the controls and the outcomes. {error}") from error
+        lags = self.model.lags
+        if len(y) < lags:
+            raise DataError(
+                f"The history has {len(y)} row{'s' * (len(y) != 1)}, which is too short for "
+                f"lags={lags}. Give at least {lags}, or none."
+            )
+        if np.isnan(y[-lags:]).all():
+            raise DataError(f"The history's last {lags} rows have no outcome. Give some, or none.")
+        return history_of(torch.as_tensor(x), torch.as_tensor(y), lags)
+
+    def _simulation(self, stretches: list[Stretch], draws: Any, seed: int | None) -> Simulation:
+        require(
+            "draws", draws, draws is None or is_positive(draws, True), "a positive whole number"
+        )
+        return Simulation(self._record.members, stretches, draws, seed)
+
+    def _scored(self, data: Any, y: Any, history: Any = None) -> tuple[list[Stretch], Tensor]:
+        """What to simulate of `data` or the training sequences, and its outcomes."""
+        lags = self.model.lags
+        if data is None and (y is None or self.schema.inputs):
+            lengths = list(self.model.layout.lengths)
+            sequences: Any = list(
+                zip(*(t.split(lengths) for t in self._rows(data, y)), strict=True)
+            )
+        else:
+            encoded = encode_series(self.schema, paired(data, y))
+            sequences = [tuple(map(torch.as_tensor, own)) for own in encoded]
+        if history is None:
+            check_long_enough([len(own) for _, own in sequences], lags)
+            stretches = [Stretch.after(x, own, lags, lags) for x, own in sequences]
+            values = torch.cat([own[lags:] for _, own in sequences])
+        elif len(sequences) == 1:
+            stretches, values = [Stretch(sequences[0][0], self._history(history))], sequences[0][1]
+        else:
+            raise DataError("A history leads up to one sequence, and the data has several.")
+        if values.isnan().all():
+            raise DataError("No row has an observed value to score.")
+        return stretches, values
+
+    def evaluate(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        history: Any = None,
+        draws: int | None = None,
+        seed: int | None = 0,
+    ) -> dict[str, float]:
+        """`log_likelihood` (mean per step), `rmse`, `crps` and `coverage_90` of a free simulation.
+
+        They are in the user's units. With the `history` before it, all of `data` is scored.
+        """
+        stretches, values = self._scored(data, y, history)
+        simulation, known = self._simulation(stretches, draws, seed), ~values.isnan().all(1)
+        return scores_of(simulation, simulation.steps[known], values[known], self._outcomes)
+
+    def _evidence(self, data: Any, y: Any) -> Evidence:
+        stretches, values = self._scored(data, y)
+        return self._simulation(stretches, None, 0).evidence(values)
+
+    def _unlabelled(self, data: Any, y: Any) -> None:
+        """Controls alone cannot be checked, so they get the error for missing outcomes."""
+
+    def diagnose(self, data: Any = None, y: Any = None) -> Diagnosis:
+        """Check the fit: on sequences that it has not seen, or on the ends that it held out."""
+        record = self._record
+        found = record.held_out
+        if data is not None or y is not None:
+            found = _judge(record, self._evidence(data, y), widened=False)
+        return checks.completed([record.convergence, *found], "Does not apply to sequences.")
+
+    def to_arviz(
+        self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0
+    ) -> Any:
+        """The installed ArviZ's container, with a row for each simulated step.
+
+        Steps are not independent, so leave-one-out estimates from it do not apply.
+        """
+        stretches, values = self._scored(data, y)
+        simulation = self._simulation(stretches, draws or 100, seed)
+        prior = Simulation([Untrained(self._record.members[0])], stretches, 25, seed)
+        return exporting.export(simulation, self._outcomes, simulation.steps, values, seed, prior)
+
+    def plot(self, data: Any = None, y: Any = None) -> "Figure":
+        """Simulations against `data` or the training sequences, or the loss if there is neither."""
+        if data is None and y is None and self._record.data is None:
+            return plots.loss(self.history["loss"])
+        (stretches, values), table = self._scored(data, y), self._outcomes
+        simulation = self._simulation(stretches, None, 0)
+        run = Prediction(simulation, simulation.steps, table, pd.RangeIndex(len(values)))
+        curves = (own.reshape(len(values), -1) for own in (run.mean, *run.interval()))
+        starts = np.cumsum([0, *(len(own.controls) for own in stretches[:-1])]).tolist()
+        observed = in_user_units(table, values.numpy())
+        return runs.plot(observed, *curves, starts=starts, names=table.names)
+
+
+def examined(record: Record, evidence: Evidence | None) -> Record:
+    """A new fit's record, with the verdicts on the ends of its sequences that were held out."""
+    if evidence is None:
+        why = "No steps were held out. Pass a sequence that the fit has not seen to diagnose()."
+        return replace(record, held_out=[checks.skipped(n, why) for n in ("signal", "calibration")])
+    found = _judge(record, evidence, record.settings["recalibrated"])
+    return replace(record, held_out=found, summary={"pit_counts": verdicts.pit_counts(evidence)})
+
+
+def _judge(record: Record, evidence: Evidence, widened: bool) -> list[Check]:
+    table, y = record.schema.outcomes, evidence["y"]
+    assert isinstance(table, Table)
+    mean = np.array([column.mean - column.shift for column in table.columns]) / scales(table)
+    signal = runs.signal(evidence["mean"] - y, mean - y)
+    # Without controls, a long run rightly fades to the mean.
+    signal = replace(signal, decisive=record.schema.inputs is not None)
+    return [signal, runs.calibration(evidence["pit"], widened)]
