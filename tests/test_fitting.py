@@ -1,6 +1,7 @@
 """Isolation between fits, and refusals."""
 
 import copy
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -35,6 +36,35 @@ def test_threads_give_the_answers_of_one_thread():
 
     with ThreadPoolExecutor(3) as pool:
         np.testing.assert_array_equal(list(pool.map(answer, range(3))), [*map(answer, range(3))])
+
+
+def test_threads_may_ask_the_same_fits_while_another_trains():
+    own = zoo.BNN(network=torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)))
+    bnn, vae = brief(own, "auto", X, Y, steps=3), brief(zoo.VAE(hidden=(4,)), "auto", X, steps=3)
+    jobs = [
+        lambda: brief(zoo.BNN(hidden=(4,)), "map", X, Y, steps=200).history["loss"],
+        *[
+            lambda seed=seed: bnn.predict(X, draws=20, seed=seed).sample(2, seed=0)
+            for seed in range(4)
+        ],
+        *[lambda seed=seed: vae.generate(5, seed=seed) for seed in range(4)],
+        lambda: copy.deepcopy(vae).encode(X),
+    ]
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-5)
+    try:
+        with ThreadPoolExecutor(4) as pool:
+            together = list(pool.map(lambda job: job(), jobs))
+    finally:
+        sys.setswitchinterval(interval)
+    np.testing.assert_equal(together, [job() for job in jobs])
+
+
+def test_a_model_beyond_the_limit_is_refused_before_it_is_allocated():
+    with pytest.raises(zoo.DataError, match="8 GB"):
+        brief(zoo.VAE(hidden=(10**6, 10**6)), "auto", X)
+    with pytest.raises(zoo.DataError, match="8 GB"):
+        brief(zoo.BNN(), "auto", X, Y, members=10**7)
 
 
 def test_a_guide_too_large_for_memory_is_refused_naming_those_that_fit():

@@ -78,7 +78,7 @@ class Stream:
                 return None
         if isinstance(outcomes, Held):
             return cls(source or Held(data), outcomes, ranks)
-        return source and cls(source, None if y is None else Held(y), ranks)
+        return cls(source, None if y is None else Held(y), ranks) if source else None
 
     def _chunks(self, size: int) -> Iterator[tuple[int, Any, Any]]:
         for start, chunk in self._data.chunks(self._span, size):
