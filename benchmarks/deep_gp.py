@@ -1,13 +1,15 @@
 """A two-layer deep GP with 100 inducing points beside GPyTorch's, on the same UCI splits.
 
-With --speed it times the two training steps instead. Run that alone on the machine.
+Each fit is timed too, so run it alone on the machine, with the compiled step already cached.
 """
 
 import time
 from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import gpytorch
 import numpy as np
@@ -17,6 +19,7 @@ from scipy.cluster.vq import kmeans2
 
 import zoo
 from benchmarks.harness import Ledger, parser, start, with_error
+from zoo.inference.run import Run
 
 SPLITS = {"concrete": 5, "energy": 5, "kin8nm": 2}
 INDUCING, BATCH, STEPS = 100, 256, 2000
@@ -85,16 +88,38 @@ def standardised(values: np.ndarray, like: np.ndarray) -> torch.Tensor:
     return torch.tensor((values - like.mean(0)) / like.std(0), dtype=torch.float32)
 
 
+@contextmanager
+def timed(owner: type, method: str) -> Iterator[list[float]]:
+    """The seconds that each call of a method takes."""
+    seconds, plain = [], getattr(owner, method)
+
+    def measured(*arguments: Any) -> None:
+        began = time.perf_counter()
+        plain(*arguments)
+        seconds.append(time.perf_counter() - began)
+
+    with mock.patch.object(owner, method, measured):
+        yield seconds
+
+
+def _pace(steps: int, training: float, began: float) -> dict[str, float]:
+    return {"steps": steps, "rate": steps / training, "seconds": time.perf_counter() - began}
+
+
 def score(folder: Path, library: str, name: str, split: int) -> dict[str, Any]:
     x, y, x_test, y_test = rows_of(folder, name, split)
+    began = time.perf_counter()
     if library != "gpytorch":
         same = {"steps": STEPS, "validation": 0} if library == "zoo" else {}
-        fit = zoo.fit(RECIPE, "auto", x, y, seed=split, compile=True, progress=False, **same)
-        return fit.evaluate(x_test, y_test) | {"steps": fit.settings["steps"]}
+        with timed(Run, "advance") as seconds:
+            fit = zoo.fit(RECIPE, "auto", x, y, seed=split, compile=True, progress=False, **same)
+        pace = _pace(fit.settings["steps"], sum(seconds), began)
+        return fit.evaluate(x_test, y_test) | pace
     torch.manual_seed(split)
     model = Peer(standardised(x, x), split)
-    for _ in peer_steps(model, standardised(x, x), standardised(y, y), STEPS):
-        pass
+    steps = peer_steps(model, standardised(x, x), standardised(y, y), STEPS)
+    times = [time.perf_counter() for _ in steps]
+    pace = _pace(STEPS, times[-1] - times[0], began)
     with torch.no_grad(), gpytorch.settings.num_likelihood_samples(20):
         chunks = standardised(x_test, x).split(128)
         draws = [[model.eval()(rows) for rows in chunks] for _ in range(10)]
@@ -104,24 +129,7 @@ def score(folder: Path, library: str, name: str, split: int) -> dict[str, Any]:
         density = each.log_prob(standardised(y_test, y)).logsumexp(0) - np.log(len(mean) * y.std())
     error = mean.mean(0).numpy() * y.std() + y.mean() - y_test
     rmse = float(np.sqrt(np.mean(error**2)))
-    return {"log_likelihood": float(density.mean()), "rmse": rmse, "steps": STEPS}
-
-
-def speed(folder: Path, name: str) -> None:
-    """The zoo's rate is a difference of two whole fits, so that start-up cancels."""
-    x, y, _, _ = rows_of(folder, name, 0)
-
-    def seconds(steps: int) -> float:
-        began = time.perf_counter()
-        zoo.fit(RECIPE, "auto", x, y, steps=steps, validation=0, compile=True, progress=False)
-        return time.perf_counter() - began
-
-    seconds(100)
-    ours = 2000 / (seconds(2100) - seconds(100))
-    x_model, y_model = standardised(x, x), standardised(y, y)
-    times = [time.perf_counter() for _ in peer_steps(Peer(x_model, 0), x_model, y_model, 351)]
-    theirs = 300 / (times[-1] - times[50])
-    print(f"{name}: zoo {ours:.0f} steps/s, GPyTorch {theirs:.0f}, {ours / theirs:.1f}×")
+    return {"log_likelihood": float(density.mean()), "rmse": rmse} | pace
 
 
 def main() -> None:
@@ -129,19 +137,15 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--libraries", nargs="*", choices=libraries, default=libraries)
     arguments.add_argument("--sets", nargs="*", choices=SPLITS, default=SPLITS)
-    arguments.add_argument("--speed", action="store_true")
     options = start(arguments)
-    if options.speed:
-        for name in options.sets:
-            speed(options.data, name)
-        return
     ledger = Ledger(options.out / "deep_gp.jsonl")
     for library in options.libraries:
         for name in options.sets:
             for split in range(SPLITS[name]):
                 ledger.once(partial(score, options.data), library=library, name=name, split=split)
     groups = ledger.frame().groupby(["name", "library"])
-    print(groups.agg({"log_likelihood": with_error, "rmse": with_error, "steps": "median"}))
+    medians = dict.fromkeys(("steps", "rate", "seconds"), "median")
+    print(groups.agg({"log_likelihood": with_error, "rmse": with_error} | medians).to_string())
 
 
 if __name__ == "__main__":
