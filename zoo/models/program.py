@@ -62,6 +62,8 @@ class Habits:
     kl_weights: tuple[float, ...] | None = None
     """To be tried under a guide with a density, weakest first. A single one is not tuned."""
     holds_out: bool = True
+    warms_up: bool = True
+    """Whether the KL weights rise from zero over the first steps."""
 
 
 class Program(PyroModule):
