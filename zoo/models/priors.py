@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -53,6 +54,9 @@ class Priors(nn.Module):
     def size(self) -> int:
         return sum(math.prod(site.shape) for site in self.sites)
 
+    def _start(self, site: Weight) -> Tensor:
+        return site.init().to(self.scale.device)
+
     def forward(self) -> Weights:
         weights = {}
         for index, site in enumerate(self.sites):
@@ -65,7 +69,7 @@ class Priors(nn.Module):
                 site.name,
                 prior.to_event(),
                 infer={
-                    "init": site.init,
+                    "init": partial(self._start, site),
                     "input_axis": site.input_axis,
                     "reads_inputs": site.reads_inputs,
                 },

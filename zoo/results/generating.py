@@ -1,5 +1,6 @@
 """What the fits that generate rows or images share."""
 
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -27,6 +28,8 @@ def inputs_for(schema: Schema, n: int, given: Any) -> Tensor:
     assert schema.inputs is not None
     if given is None:
         raise DataError("This fit has an outcome, so generate needs its inputs in `given`.")
+    if np.isscalar(given) and not Path(str(given)).is_file():
+        given = [given]  # a bare label
     x = torch.as_tensor(schema.inputs.features(given))
     check_count(n, len(x))
     return x.expand(n, *x.shape[1:])
@@ -48,7 +51,7 @@ class ScoringFit(Fit):
     def _few_draws(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
         members = self._record.members
         if draws is None:
-            draws = len(members) * (1 if members[0].is_point else -(-8 // len(members)))
+            draws = len(members) * (1 if members[0].is_certain else -(-8 // len(members)))
         return self._posterior(draws, seed, **options)
 
     def _beyond_encoder(self, y: Tensor) -> Tensor:

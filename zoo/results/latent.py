@@ -82,7 +82,7 @@ class LatentFit(ScoringFit):
 
     def _first(self, seed: int | None = 0) -> Posterior:
         first = self._record.members[:1]
-        return Posterior(first, 1 if first[0].is_point else 8, seed)
+        return Posterior(first, 1 if first[0].is_certain else 8, seed)
 
     def _encode(self, y: Tensor) -> Tensor:
         hard, z = self._beyond_encoder(y), torch.empty(len(y), self.model.top)

@@ -35,7 +35,7 @@ class OutcomeFit(Fit):
         if self.model.latent and not options.get("samples"):
             # The latent carries the shape of the outcome's distribution, so it gets most draws.
             members, options = self._record.members, options | {"samples": 256}
-            draws = 8 * len(members) if draws is None and not members[0].is_point else draws
+            draws = 8 * len(members) if draws is None and not members[0].is_certain else draws
         return super()._posterior(draws, seed, **options)
 
     def _inputs(self, data: Any) -> tuple[torch.Tensor, pd.Index]:
