@@ -23,7 +23,11 @@ def main() -> None:
     fit = zoo.fit(recipe, "auto", year[seen], co2[seen], progress=False)
     prediction = fit.predict(year)
     print(fit.settings)
-    for name, rows in (("training", seen), ("2006–2015", ~seen & (year < 2016)), ("2006–2025", ~seen)):
+    for name, rows in (
+        ("training", seen),
+        ("2006–2015", ~seen & (year < 2016)),
+        ("2006–2025", ~seen),
+    ):
         print(name, fit.evaluate(year[rows], co2[rows]))
     ours, real = cycle(prediction.mean)[-60:], cycle(co2)[-60:]
     print(

@@ -56,6 +56,21 @@ def vae(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
     return zoo.fit(zoo.VAE(), "auto", train, seed=seed, progress=False).generate(n, seed=seed)
 
 
+def copies(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
+    """Training rows, with gaps filled from other rows: about the best AUC that can be had."""
+    return (
+        without_gaps(train, seed).sample(frac=1, random_state=seed).iloc[np.arange(n) % len(train)]
+    )
+
+
+def without_gaps(frame: pd.DataFrame, seed: int) -> pd.DataFrame:
+    def fill(column: pd.Series) -> pd.Series:
+        others = column.dropna().sample(len(column), replace=True, random_state=seed)
+        return column.fillna(others.set_axis(column.index))
+
+    return frame.apply(fill)
+
+
 def copula(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
     """Empirical marginals, with ties spread at random, joined by a Normal's correlations."""
     rng = np.random.default_rng(seed)
@@ -72,11 +87,7 @@ def tvae(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
     from ctgan import TVAE
 
     few = [name for name in train if train[name].nunique() <= 10 or name in labels_of(train)]
-    rows = train.apply(
-        lambda c: c.fillna(
-            c.dropna().sample(len(c), replace=True, random_state=seed).set_axis(c.index)
-        )
-    )
+    rows = without_gaps(train, seed)
     torch.manual_seed(seed)
     np.random.seed(seed)
     with warnings.catch_warnings():
@@ -168,7 +179,7 @@ def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--seeds", type=int, default=3)
     options = start(arguments)
-    samplers: dict[str, Sampler] = {"vae": vae, "copula": copula, "tvae": tvae}
+    samplers: dict[str, Sampler] = {"vae": vae, "copula": copula, "tvae": tvae, "copies": copies}
     samples, gaps = (Ledger(options.out / f"table_{part}.jsonl") for part in ("samples", "gaps"))
 
     def sampling(data: str, method: str, seed: int) -> dict[str, float]:
@@ -183,7 +194,7 @@ def main() -> None:
         fit = zoo.fit(zoo.VAE(), "auto", holed, seed=seed, progress=False)
         return judge_imputations(fit, holed, truth)
 
-    for seed in range(options.seeds):
+    for seed in range(1, options.seeds + 1):
         for data in IDENTIFIERS:
             for method in samplers:
                 samples.once(sampling, data=data, method=method, seed=seed)

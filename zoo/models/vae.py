@@ -94,6 +94,7 @@ class VAE(NetworkRecipe):
         convolutional = self.convolutional is True or (convolutional and bool(self.convolutional))
         width = 400 if columns > 200 else 64
         plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
+        varying = not linear and self.decoder is None and layout.inputs is None
         chosen = {
             "latent": 32 if columns > 200 else min(8, columns + 1),
             "latent_prior": "normal" if linear or (image and layout.inputs) else "mixture",
@@ -101,7 +102,7 @@ class VAE(NetworkRecipe):
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
             "activation": "silu",
             "importance_samples": 1 if plain else 8,
-            "noise": "shared" if image else "per-column",
+            "noise": "shared" if image else "input-dependent" if varying else "per-column",
         }
         options = self.options()
         settled = replace(self, **{k: v for k, v in chosen.items() if options[k] == "auto"})

@@ -37,6 +37,7 @@ class VAEModel(LatentProgram):
     ) -> None:
         super().__init__(layout, priors, decoder, likelihood)
         self.encoder, self.space, self.latent = encoder, space, sum(space.sizes)
+        likelihood.can_balance = False  # a latent, unlike an input, can take up a hard row
         decoder.learning_rate = 2e-3 if layout.image else 5e-3
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
@@ -67,8 +68,8 @@ class VAEModel(LatentProgram):
         rows = self.layout.rows
         if self.layout.image is None and self.likelihood.columns <= 200:
             batch = 64 if self.importance_samples > 1 else 128
-            stage = min(max(50 * rows // batch, 1000), 5000)
-            return Habits(batch_size=batch, stage=stage, kl_weights=(0.03, 0.1, 0.3, 1.0))
+            stage = min(max(50 * rows // batch, 2000), 5000)
+            return Habits(batch_size=batch, stage=stage, kl_weights=(0.15, 0.4, 1.0))
         # A step is costly here, and with many rows the weights' KL matters little.
         many, stage = rows > 10_000, min(max(15 * rows // 128, 600), 4000)
         weights = (0.03,) if many else (0.03, 0.2, 1.0)
