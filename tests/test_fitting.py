@@ -79,8 +79,9 @@ def test_a_diverging_loss_is_an_error(guide):
 
 
 def test_dropout_on_a_linear_model_says_that_it_has_nothing_to_drop():
-    with pytest.warns(zoo.Notice, match="no weight uncertainty"):
+    with pytest.warns(zoo.Notice, match="no weight uncertainty") as said:
         brief(zoo.BNN(hidden=()), "dropout", *line())
+    assert said[0].filename == __file__
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,8 @@ def notify(message: str) -> None:
     """Warn with a `Notice` attributed to the first caller outside this package."""
     frame: FrameType | None = sys._getframe()
     level = 1
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] == "zoo":
+    # torch's decorators put a frame of their own between the caller and `zoo.fit`.
+    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("zoo", "torch"):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, Notice, stacklevel=level)
 

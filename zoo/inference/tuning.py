@@ -115,7 +115,8 @@ class Tuner:
 
     def climb(self, first: int) -> Trial:
         self.run.dials |= self.plan.start
-        self.run.warm_up = max(1, first // 4)
+        if self.run.pairs[0].model.habits().warms_up:
+            self.run.warm_up = max(1, first // 4)
         chosen = self.stage(first, "training")
         for ladder in self.plan.ladders:
             self.run.restore(chosen.snapshot)
