@@ -51,6 +51,7 @@ def test_a_row_without_an_outcome_keeps_its_place_in_time():
     holed = TABLE.assign(y=TABLE["y"].mask(TABLE.index.isin([0, 5, 6, 23])), still=3.0)
     result = fit(holed.assign(mode=["a", "b"] * 12), target=["y", "still"])
     assert result.model.layout.lengths == (24,)
+    assert (result.simulate(holed.assign(mode="b")).functions[..., 1] == 3).all()
     assert np.isfinite(list(result.evaluate(holed.assign(mode="a")).values())).all()
 
 

@@ -32,6 +32,8 @@ class Dynamics(Network):
     learning_rate, init_scale = 0.04, 0.1
     centre: Tensor
     spread: Tensor
+    gain: Tensor
+    """The spread of each outcome, or zero for a constant one, which no GP should have to fit."""
     axes: Tensor
     usual_start: Tensor
     start_modes: Tensor
@@ -59,6 +61,7 @@ class Dynamics(Network):
         self.log_doubt = nn.Parameter(torch.full((depth, 1, width), math.log(0.03)))
         self.register_buffer("centre", torch.zeros(controls + outcomes))
         self.register_buffer("spread", torch.ones(controls + outcomes))
+        self.register_buffer("gain", torch.ones(outcomes))
         self.register_buffer("axes", torch.zeros(outcomes, width))
         self.register_buffer("usual_start", torch.zeros(size))
         self.register_buffer("start_modes", torch.zeros(_MODES, size))
@@ -69,7 +72,9 @@ class Dynamics(Network):
         rows, lags, width = x.flatten(0, 1), self.lags, self.shape[2]
         self.centre[:] = rows.nanmean(0).nan_to_num()
         spread = (rows - self.centre).square().nanmean(0).sqrt()
-        self.spread[:] = torch.where(spread > 1e-6 * self.centre.abs(), spread, 1.0)
+        varies = spread > 1e-6 * self.centre.abs()
+        self.spread[:] = torch.where(varies, spread, 1.0)
+        self.gain[:] = (self.spread * varies)[self.controls :]
         outcomes = self._standard(rows)[:, self.controls :]
         values, vectors = torch.linalg.eigh(outcomes.T @ outcomes / len(outcomes))
         axes, top = vectors.flip(1)[:, :width], values[-1].clamp(min=1e-6).sqrt()
@@ -113,7 +118,7 @@ class Dynamics(Network):
 
     def _outputs(self, top: Tensor, f: Tensor) -> Tensor:
         own = self.offset + top[..., -self.shape[2] :] @ self.readout + f
-        return self.centre[self.controls :] + self.spread[self.controls :] * own
+        return self.centre[self.controls :] + self.gain * own
 
     def _top(
         self, weights: Weights, x: Tensor, seen: Tensor | None, draw: Callable[..., Tensor]
@@ -140,7 +145,7 @@ class Dynamics(Network):
         top, kl = self._top(weights, x, seen, partial(torch.randn, dtype=x.dtype, device=x.device))
         moments = self.output(weights).row_moments(top.flatten(0, 1))
         mean, variance = (part.unflatten(0, top.shape[:2]) for part in moments)
-        return self._outputs(top, mean), variance * self.spread[self.controls :].square(), kl
+        return self._outputs(top, mean), variance * self.gain.square(), kl
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         """The outputs (rows, steps, outcomes) of each window's free run without noise."""
