@@ -99,3 +99,9 @@ def test_the_ends_that_are_held_out_are_not_trained_on_before_they_are_scored():
     result = fit(shifted, target="y", steps=60, validation=0.2, model=SMALL)
     assert result.settings["recalibrated"]
     assert result.diagnose()["calibration"].value == 0
+
+
+def test_each_member_simulates_with_the_constants_that_it_was_trained_on(fitted):
+    first, second = (dict(pair.model.named_buffers()) for pair in fitted._record.members)
+    differing = {name for name in first if not first[name].equal(second[name])}
+    assert differing == {"network.usual_start", "network.start_modes"}

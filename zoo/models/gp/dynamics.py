@@ -89,6 +89,10 @@ class Dynamics(Network):
             layer.gp.start_from(torch.cat([pasts[:, :-1], below], -1).flatten(0, 1))
             below = pasts[:, 1:]
         self.output.start_from(below.flatten(0, 1))
+        # Members train on the first one's buffers, so what sets them apart must be a parameter.
+        for gp in (*(layer.gp for layer in self.layers), self.output):
+            gp.moves += gp.anchors / gp.reach
+            gp.anchors.zero_()
 
     @torch.no_grad()
     def refresh(self, draw: object, x: Tensor) -> None:
