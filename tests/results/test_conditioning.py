@@ -104,7 +104,7 @@ def test_half_an_image_is_completed():
 def test_images_are_generated_for_their_label():
     images, labels = bars()
     result = fit(zoo.VAE(latent=3, hidden=(48,)), "map", labels, images, **QUICK)
-    drawn = result.generate(100, ["upright"], noise=False, seed=0).astype(float)
+    drawn = result.generate(100, "upright", noise=False, seed=0).astype(float)
     assert (drawn.mean(1).std(1) > drawn.mean(2).std(1)).mean() > 0.85
     swapped = np.where(labels == "flat", "upright", "flat")
     assert result.log_prob(labels, images).mean() > result.log_prob(swapped, images).mean() + 1

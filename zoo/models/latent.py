@@ -28,7 +28,8 @@ class LatentProgram(Program, Amortised):
         """The size of the latent that users see, which is the last part of z."""
         return self.latent
 
-    def from_prior(self, noise: Tensor) -> Tensor:
+    def from_prior(self, noise: Tensor, x: Tensor | None = None) -> Tensor:
+        """x (rows, 1, inputs) is needed only by a model with inputs."""
         return noise
 
     def from_top(self, top: Tensor) -> Tensor:
@@ -55,7 +56,7 @@ class LatentProgram(Program, Amortised):
 
     def network_inputs(self, x: Tensor, y: Tensor | None, noise: Tensor) -> tuple[Tensor, Tensor]:
         if y is None:
-            z = self.from_prior(noise).expand(len(x), -1, -1)
+            z = self.from_prior(noise, x.flatten(1)[:, None]).expand(len(x), -1, -1)
             log_ratio = z.new_zeros(z.shape[:2])
         else:
             z, log_ratio = self.propose(x, y, noise)

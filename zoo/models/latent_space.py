@@ -29,7 +29,8 @@ class NormalMixture(dist.TorchDistribution):
 
     def __init__(self, logits: Tensor, loc: Tensor, scale: Tensor, batch: Any = ()) -> None:
         self.logits, self.loc, self.scale = logits, loc, scale
-        super().__init__(torch.Size(batch), loc.shape[1:], validate_args=False)
+        batch = torch.broadcast_shapes(batch, logits.shape[:-1])
+        super().__init__(batch, loc.shape[1:], validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "NormalMixture":
         return NormalMixture(self.logits, self.loc, self.scale, batch_shape)
@@ -38,11 +39,11 @@ class NormalMixture(dist.TorchDistribution):
         precision = self.scale**-2
         at_zero = self.loc.square() * precision / 2 + (self.scale * math.sqrt(2 * math.pi)).log()
         rest = value @ (self.loc * precision).T - value.square() @ precision.T / 2
-        return (self.logits.log_softmax(0) - at_zero.sum(1) + rest).logsumexp(-1)
+        return (self.logits.log_softmax(-1) - at_zero.sum(1) + rest).logsumexp(-1)
 
     def from_noise(self, noise: Tensor) -> Tensor:
         """The first Normal number picks the component, and the rest place the draw in it."""
-        edges = self.logits.softmax(0).cumsum(0)[:-1]
+        edges = self.logits.softmax(-1).cumsum(-1)[..., :-1]
         component = (torch.special.ndtr(noise[..., :1]) > edges).sum(-1)
         return self.loc[component] + self.scale[component] * noise[..., 1:]
 
@@ -57,11 +58,12 @@ class LatentSpace(nn.Module):
     `sizes` runs from the layer next to the data up to the top. A code holds a mean and a log
     standard deviation for every latent. At the top they give a Normal, followed by `flow` inverse
     autoregressive steps (Kingma et al. 2016). Lower down, that Normal is multiplied by the
-    layer's prior, as in the ladder VAE (Sønderby et al. 2016).
+    layer's prior, as in the ladder VAE (Sønderby et al. 2016). If there are `given` inputs, the
+    mixture's weights depend on them, since the encoder will not keep them wholly out of z.
     """
 
     def __init__(
-        self, sizes: Sequence[int], components: int, flow: int, activation: str | None
+        self, sizes: Sequence[int], components: int, given: int, flow: int, activation: str | None
     ) -> None:
         super().__init__()
         self.sizes, self.components, top = list(sizes), components, sizes[-1]
@@ -72,28 +74,34 @@ class LatentSpace(nn.Module):
             for below, above in pairwise(sizes)
         )
         self.flow = nn.ModuleList(_flow_step(top, step) for step in range(flow))
+        self.steer = nn.Parameter(torch.zeros(given, components)) if given and components else None
         if components:
             self.logits = nn.Parameter(torch.zeros(components))
             self.loc = nn.Parameter(0.7 * torch.randn(components, top))
             self.log_scale = nn.Parameter(torch.full((components, top), -0.4))
 
-    def descend(self, visit: Visit, like: Tensor, code: Tensor | None = None) -> Tensor:
-        """Visit the layers from the top down, and join their values, lowest first."""
+    def descend(self, visit: Visit, x: Tensor, code: Tensor | None = None) -> Tensor:
+        """Visit the layers from the top down, and join their values, lowest first.
+
+        x holds flat inputs, whose leading axes broadcast against the values.
+        """
         values: list[Tensor] = []
         for layer in reversed(range(len(self.sizes))):
             own = None
             if code is not None:
                 own = [half.split(self.sizes, -1)[layer] for half in code.chunk(2, -1)]
-            pair = self._below(layer, values[0], own) if values else self._top(like, own)
+            pair = self._below(layer, values[0], own) if values else self._top(x, own)
             values.insert(0, visit(layer, *pair))
         return torch.cat(values, -1) if len(values) > 1 else values[0]
 
-    def _top(self, like: Tensor, code: list[Tensor] | None) -> tuple[Any, Any]:
-        zero = like.new_zeros(self.sizes[-1])
+    def _top(self, x: Tensor, code: list[Tensor] | None) -> tuple[Any, Any]:
+        zero = x.new_zeros(self.sizes[-1])
         prior = _normal(zero, zero)
         if self.components:
+            # The factor lets the weights move far apart within a short fit.
+            logits = self.logits if self.steer is None else self.logits + 10 * x @ self.steer
             # The floor keeps a component from closing in on a single row.
-            prior = NormalMixture(self.logits, self.loc, 0.05 + self.log_scale.exp())
+            prior = NormalMixture(logits, self.loc, 0.05 + self.log_scale.exp())
         if code is None:
             return prior, None
         guide = _normal(*code)

@@ -97,7 +97,7 @@ class VAE(NetworkRecipe):
         varying = not linear and self.decoder is None and layout.inputs is None
         chosen = {
             "latent": 32 if columns > 200 else min(8, columns + 1),
-            "latent_prior": "normal" if linear or (image and layout.inputs) else "mixture",
+            "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
             "activation": "silu",
@@ -126,7 +126,11 @@ class VAE(NetworkRecipe):
         )
         components = min(max(layout.rows // 30, 4), 64) if self.latent_prior == "mixture" else 0
         space = LatentSpace(
-            self._stack, components, self.flow, self.activation if self.hidden else None
+            self._stack,
+            components,
+            given * bool(layout.image),
+            self.flow,
+            self.activation if self.hidden else None,
         )
         priors = self._priors(decoder, learn_prior)
         model = VAEModel(layout, priors, decoder, likelihood, encoder, space)

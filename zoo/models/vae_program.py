@@ -42,15 +42,17 @@ class VAEModel(LatentProgram):
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self.arguments(x, y)
+        x = x.flatten(1)
         weights = self.global_model()
         with self.plate(x):
             z = self.space.descend(lambda layer, prior, _: self._sample(layer, prior), x)
-            rows = self.likelihood(self.network(weights, self.feed(z, x.flatten(1))))
+            rows = self.likelihood(self.network(weights, self.feed(z, x)))
             return pyro.sample("y", rows, obs=y)
 
     @pyro_method
     def local_guide(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self.arguments(x, y)
+        x = x.flatten(1)
         code = None if y is None else self._code(x, y)
         with self.plate(x):
             return self.space.descend(lambda layer, p, q: self._sample(layer, q or p), x, code)
@@ -95,14 +97,14 @@ class VAEModel(LatentProgram):
     def _layer_of(self, values: Tensor, layer: int) -> Tensor:
         return values[..., -self.latent :].split(self.space.sizes, -1)[layer]
 
-    def from_prior(self, noise: Tensor) -> Tensor:
+    def from_prior(self, noise: Tensor, x: Tensor | None = None) -> Tensor:
         def draw(layer: int, prior: Any, _: None) -> Tensor:
             own = self._layer_of(noise, layer)
             if isinstance(prior, NormalMixture):
                 return prior.from_noise(torch.cat([noise[..., :1], own], -1))
             return prior.mean + prior.stddev * own
 
-        return self.space.descend(draw, noise)
+        return self.space.descend(draw, noise[..., :0] if x is None else x)
 
     def from_top(self, top: Tensor) -> Tensor:
         last = len(self.space.sizes) - 1
@@ -139,7 +141,7 @@ class VAEModel(LatentProgram):
             ratios.append(prior.log_prob(z) - log_q)
             return z
 
-        z = self.space.descend(draw, noise, self._code(x, y)[:, None])
+        z = self.space.descend(draw, x.flatten(1)[:, None], self._code(x, y)[:, None])
         return z, torch.stack(ratios).sum(0), starts[0]
 
     def importance_bound(self, x: Tensor, y: Tensor, beta: Tensor | float) -> tuple[Tensor, Tensor]:
