@@ -23,7 +23,7 @@ def score(folder: Path, out: Path, seed: int) -> dict[str, Any]:
     phase, rows = table.pop("phase").to_numpy(), table.to_numpy()
     # As in Titsias and Lawrence (2010): raw measurements, one noise and 50 inducing points.
     recipe = zoo.GPLVM(latent=10, inducing=50, noise="shared")
-    fit = zoo.fit(recipe, "auto", rows, standardize=False, seed=seed, compile=True, progress=False)
+    fit = zoo.fit(recipe, "auto", rows, standardize=False, steps=15_000, seed=seed, progress=False)
     order = np.argsort(-fit.relevance)
     z = fit.encode(rows)[:, order]
     figure = Figure(figsize=(8, 3.6), layout="constrained")

@@ -107,6 +107,13 @@ def test_repeated_rows_and_a_constant_column_give_a_finite_fit(kernel):
     assert np.isfinite(result.predict(x[:5] + 0.5, draws=8).functions).all()
 
 
+def test_members_differ_only_in_parameters_since_the_step_shares_their_buffers():
+    result = brief(zoo.DeepGP(inducing=8), "auto", *line(40), steps=1, members=2)
+    one, other = (pair.model.network for pair in result._record.members)
+    assert (one.layers[0].locations - other.layers[0].locations).abs().max() > 0.5
+    torch.testing.assert_close(dict(one.named_buffers()), dict(other.named_buffers()))
+
+
 def test_a_restored_state_predicts_as_it_did():
     x, y = line(40)
     result = brief(zoo.DeepGP(inducing=8), "auto", x, y, steps=1)

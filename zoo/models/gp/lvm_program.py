@@ -56,6 +56,7 @@ class GPLVMModel(LatentProgram):
         super().__init__(layout, Priors(decoder.sites, "normal", 1.0, False), decoder, likelihood)
         self.encoder, self.latent = codes, latent
         self.encodes_gaps = isinstance(codes, RowTable)
+        decoder.learning_rate = 0.06 if isinstance(codes, RowTable) else 0.01
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self.arguments(x, y)
@@ -80,10 +81,19 @@ class GPLVMModel(LatentProgram):
         return codes, torch.ones_like(codes[:, 0], dtype=torch.bool)
 
     def habits(self) -> Habits:
-        # A row that is held out would have no latent of its own to be scored with.
-        holds_out, rows = not isinstance(self.encoder, RowTable), self.layout.rows
+        rows = self.layout.rows
         batch = min(rows, 256 if self.likelihood.width < 100 else 64)
-        return Habits(batch, 1, 1500, 2, kl_weights=(1.0,), holds_out=holds_out)
+        return Habits(
+            batch_size=batch,
+            members=1,
+            stage=min(600 * rows // batch, 3000),
+            doublings=2,
+            kl_weights=(1.0,),
+            # A row that is held out would have no latent of its own to be scored with.
+            holds_out=not isinstance(self.encoder, RowTable),
+            # Without the KL, rows spread over every dimension, and the kernel never drops any.
+            warms_up=False,
+        )
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """The latents start at PCA's, with gaps at their column's mean."""
@@ -98,7 +108,12 @@ class GPLVMModel(LatentProgram):
             self.encoder.start_from(self.likelihood.features(y, self.layout.gaps), x, axes, shift)
         # A dimension that PCA cannot fill starts as its prior.
         noise = torch.randn(z.shape, generator=torch.Generator().manual_seed(0)).to(z)
-        self.network.start_from(self.feed(torch.where(axes.any(0), z, noise), x))
+        inputs = self.feed(torch.where(axes.any(0), z, noise), x)
+        # Length scales undo the scores' scaling, so that distances start as the data's own.
+        share = torch.where(axes.any(0), axes[:, 0].norm() / axes.norm(dim=0), 0.0).clamp(min=0.05)
+        stretch = (share.square().sum() / 3).sqrt().clamp(min=1) / share
+        given = x.new_full(x.shape[1:], x.shape[1] ** 0.5)
+        self.network.start_from(inputs, lengthscales=torch.cat([stretch, given]))
         start_outputs(self.network, self.likelihood, y)
 
     def propose(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

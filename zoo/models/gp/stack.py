@@ -62,7 +62,9 @@ class Stack(Network):
                     fix(part, "log_variance")
 
     @torch.no_grad()
-    def start_from(self, x: Tensor, targets: Tensor | None = None) -> None:
+    def start_from(
+        self, x: Tensor, targets: Tensor | None = None, lengthscales: Tensor | None = None
+    ) -> None:
         """`targets` are complete rows of numbers that the outputs will have to explain."""
         *inner, last = self.layers
         step = 1 + len(x) // 20_000
@@ -72,9 +74,10 @@ class Stack(Network):
             self.axes[:] = principal_axes((x - self.centre) / spread, WIDEST)
         self.axes /= spread[:, None]
         hidden = (x - self.centre) @ self.axes if inner else x
-        start(last, hidden, targets)
+        same_axes = not inner or x.shape[1] <= WIDEST
+        start(last, hidden, targets, lengthscales if same_axes else None)
         for depth, layer in enumerate(inner):
-            start(layer, hidden if depth else x)
+            start(layer, hidden if depth else x, None, lengthscales if same_axes else None)
             self.inner_gain[:] = last.reach
 
     def _through(self, x: Tensor, layer_at: Callable[[SparseLayer, Tensor], Tensor]) -> Tensor:

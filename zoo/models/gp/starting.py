@@ -28,8 +28,13 @@ def principal_axes(x: Tensor, count: int) -> Tensor:
 
 
 @torch.no_grad()
-def start(layer: SparseLayer, x: Tensor, targets: Tensor | None = None) -> None:
-    """Scale a layer to its inputs, search its kernel if it has targets, and place its points."""
+def start(
+    layer: SparseLayer, x: Tensor, targets: Tensor | None = None, lengthscales: Tensor | None = None
+) -> None:
+    """Scale a layer to its inputs, search its kernel if it has targets, and place its points.
+
+    `lengthscales` are starting values, in units of each input's spread.
+    """
     spread = layer.reach[:] = spread_of(x)
     radius = (x.var(0, correction=0) / spread.square()).sum().sqrt().clamp(min=1)
     for part in layer.kernels:
@@ -37,11 +42,16 @@ def start(layer: SparseLayer, x: Tensor, targets: Tensor | None = None) -> None:
             part.base[:] = part.unit[:] = 1 / spread
         elif isinstance(part.log_lengthscale, nn.Parameter):
             size = spread if isinstance(part, RBF) else x.square().mean(0).sqrt().maximum(spread)
-            part.log_lengthscale[:] = (radius * size).log()
+            part.log_lengthscale[:] = (
+                (radius if lengthscales is None else lengthscales) * size
+            ).log()
     if targets is not None:
         _search(layer, x, (targets - targets.mean(0)) / spread_of(targets))
     if isinstance(layer.moves, nn.Parameter):
         layer.start_from(x)
+        # Members share buffers in the training step, so their own points must be parameters.
+        layer.moves[:] = (layer.anchors - x.mean(0)) / layer.reach
+        layer.anchors[:] = x.mean(0)
 
 
 def _search(layer: SparseLayer, x: Tensor, targets: Tensor) -> None:
