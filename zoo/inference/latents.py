@@ -65,7 +65,7 @@ class _Problem:
         """The encoder's answer, with the gaps filled from its own last answer."""
         centre = z.new_zeros(1, 1, self.model.noise_size)
         if self.model.encodes_gaps:
-            return self.model.propose(self.y[:, :0], self.y, centre)[0]
+            return self.model.propose(self.y[:, :0], self.y, centre)[0][:, None]
         for _ in range(3):
             expected = self.model.likelihood(self.outputs(z)[:, 0, 0]).mean
             filled = torch.where(self.y.isnan(), expected, self.y)
