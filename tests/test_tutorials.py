@@ -1,12 +1,19 @@
 import os
+import re
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import jupytext
 import pytest
 
-TUTORIALS = sorted((Path(__file__).parents[1] / "tutorials").glob("[0-9]*.py"))
+import zoo
+
+ROOT = Path(__file__).parents[1]
+TUTORIALS = sorted((ROOT / "tutorials").glob("[0-9]*.py"))
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda path: path.stem)
@@ -15,9 +22,18 @@ def test_tutorial_is_a_notebook_and_runs_as_a_script(tutorial, tmp_path):
     run = subprocess.run(
         [sys.executable, "-W", "error", tutorial],
         cwd=tmp_path,
-        env=os.environ | {"ZOO_TINY": "1"},
+        env=os.environ | {"ZOO_TINY": "1", "MPLBACKEND": "Agg"},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
     assert "Diagnosis:" in run.stdout
+    assert list(tmp_path.glob("*.png"))
+
+
+def test_the_readmes_code_runs(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(zoo, "fit", partial(zoo.fit, steps=30), raising=False)
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S):
+        exec(block, {})
+    assert "Diagnosis:" in capsys.readouterr().out

@@ -16,7 +16,7 @@ import pandas as pd
 import zoo
 from zoo import datasets
 
-MODEL = zoo.BNN(prior="normal")  # or prior="laplace", or hidden=() for a linear model
+MODEL = zoo.BNN()  # or BNN(prior="laplace"), BNN(hidden=()) for a linear model, DeepGP()
 GUIDE = "dropout"  # or "mean-field", "low-rank", "laplace-approximation", ...
 FILE = None  # your .csv, .xlsx or .parquet file; None takes a table of diabetes patients
 TARGET = "progression"  # the column to predict: numbers or classes
@@ -40,12 +40,13 @@ print(fit.settings)
 # ## Diagnose
 #
 # `diagnose()` asks whether training finished, and whether the stated uncertainty held on rows that
-# `zoo.fit` set aside. A check that fails says what to try. `fit.to_arviz()` hands the draws to
-# ArviZ.
+# `zoo.fit` set aside. A check that fails says what to try. `report` writes the same, with
+# plots, as one web page, and `fit.to_arviz()` hands the draws to ArviZ.
 
 # %%
 print(fit.diagnose())
 print(fit.evaluate(test))
+fit.report("my_fit.html", test)
 
 # %% [markdown]
 # ## Predict
@@ -56,7 +57,9 @@ print(fit.evaluate(test))
 
 # %%
 print(fit.predict(test).to_frame().head())
-fit.plot(test)  # in a script: fit.plot(test).savefig("predictions.png")
+figure = fit.plot(test)
+figure.savefig("01_predictions.png")
+figure
 
 # %% [markdown]
 # ## Generate
@@ -68,7 +71,9 @@ fit.plot(test)  # in a script: fit.plot(test).savefig("predictions.png")
 vae = zoo.fit(zoo.VAE(latent=4), GUIDE, train, steps=STEPS)
 print(vae.diagnose())
 print(vae.generate(5, seed=0))
-vae.plot()
+figure = vae.plot()
+figure.savefig("01_samples.png")
+figure
 
 # %% [markdown]
 # ## Explore the latent space

@@ -1,0 +1,71 @@
+# %% [markdown]
+# # What does my model know?
+#
+# Dropout is usually switched off after training. Leave it on, and each pass through the network
+# is a draw from a distribution over its weights (Gal and Ghahramani 2016). Where the draws agree,
+# the data has spoken; where they differ, it has not.
+#
+# The data is CO₂ at Mauna Loa from 1958 to 2001 (Keeling and Whorf), which statsmodels ships.
+
+# %%
+import os
+
+import matplotlib.pyplot as plt
+import numpy as np
+from statsmodels.datasets import co2
+
+import zoo
+
+MODEL = zoo.BNN(hidden=(64, 64, 64))  # try activation="tanh", which levels off far from the data
+GUIDE = "dropout"
+DATA = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
+STEPS = 30 if os.environ.get("ZOO_TINY") else 3000
+
+# %% [markdown]
+# ## Train on the past
+
+# %%
+year, ppm = (DATA.index.year + (DATA.index.month - 0.5) / 12).to_numpy(), DATA.to_numpy()
+past = year < 1986
+fit = zoo.fit(MODEL, GUIDE, year[past], ppm[past], steps=STEPS)
+print(fit.diagnose())
+
+# %% [markdown]
+# ## One pass, or many
+#
+# With the mean weights, the band is little more than the noise, and it is as narrow in 2010 as in
+# 1970. With draws it opens up once the data ends. Each thin line is one draw: one whole function.
+
+# %%
+grid = np.linspace(1955, 2010, 300)
+figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
+for ax, weights in zip(axes, ["mean", "draws"], strict=True):
+    prediction = fit.predict(grid, weights=weights)
+    ax.fill_between(grid, *prediction.interval(0.9), alpha=0.3, label="90% interval")
+    ax.plot(grid, prediction.functions[::10].T, color="C0", linewidth=0.4)
+    ax.plot(year[past], ppm[past], "k.", markersize=2, label="training")
+    ax.plot(year[~past], ppm[~past], "C3.", markersize=2, label="later")
+    ax.set(title=f'weights="{weights}"', xlabel="year")
+axes[0].set(ylabel="CO₂, ppm")
+axes[0].legend()
+figure.savefig("02_draws.png")
+
+# %% [markdown]
+# ## Two kinds of doubt
+#
+# `aleatoric_std` is what the network calls noise: here the yearly cycle, which it has not learned.
+# `epistemic_std` is its doubt about the weights, and that is what grows with distance.
+
+# %%
+print(fit.predict([1970, 1985, 1995, 2010]).to_frame().round(1))
+
+# %% [markdown]
+# ## Doubt is no guarantee
+#
+# A ReLU network carries on in straight lines, so all its draws share that guess. The intervals
+# are calibrated on years like the training years, and later ones may well fall outside them.
+# `diagnose` warns of that from the inputs alone. Tutorial 5 gives the model a better guess.
+
+# %%
+print("coverage of later years:", fit.evaluate(year[~past], ppm[~past])["coverage_90"])
+print(fit.diagnose(year[~past]))

@@ -1,0 +1,71 @@
+# %% [markdown]
+# # Priors and guides, side by side
+#
+# The prior says which weights are plausible before any data. The guide is the shape that the
+# answer is allowed to take. This tutorial changes one at a time.
+
+# %%
+import os
+
+import matplotlib.pyplot as plt
+import numpy as np
+import pandas as pd
+
+import zoo
+
+MODEL = zoo.BNN(hidden=(10,), activation="tanh", prior_scale=2, noise=0.1)
+GUIDES = ["map", "dropout", "mean-field", "full-rank", "laplace-approximation", "nuts"]
+DATA = zoo.datasets.diabetes()
+TINY = bool(os.environ.get("ZOO_TINY"))
+PLAIN = {"steps": 30 if TINY else 3000, "kl_weight": 1, "members": 1, "validation": 0}
+
+# %% [markdown]
+# ## Normal against Laplace
+#
+# The `map` guide finds the single likeliest weights. In a linear model that is ridge regression
+# under a Normal prior, which shrinks every weight a little, and the lasso under a Laplace prior,
+# which takes some to zero.
+
+# %%
+weights = {}
+for prior in ["normal", "laplace"]:
+    linear = zoo.BNN(hidden=(), prior=prior, prior_scale=0.15)
+    fit = zoo.fit(linear, "map", DATA, target="progression", types={"sex": "number"}, **PLAIN)
+    weights[prior] = fit.posterior(1)["layer0.weight"].ravel()
+ax = pd.DataFrame(weights, DATA.columns[:-1]).plot.bar(ylabel="standardised weight", rot=0)
+ax.figure.savefig("03_priors.png")
+
+# %% [markdown]
+# ## Each guide against NUTS
+#
+# NUTS samples the posterior itself, so on a model this small it is the yardstick. Watch the gap
+# in the data: a guide with independent weights cannot be doubtful there and sure on both sides.
+
+# %%
+rng = np.random.default_rng(0)
+x = rng.choice([-1, 1], 60) * rng.uniform(1, 2.5, 60)
+y = np.sin(1.5 * x) + 0.1 * rng.normal(size=60)
+grid = np.linspace(-3.5, 3.5, 200)
+figure, axes = plt.subplots(2, 3, figsize=(11, 6), sharex=True, sharey=True, layout="constrained")
+for ax, guide in zip(axes.flat, GUIDES, strict=False):
+    options = {"steps": 5 if TINY else 200} if guide == "nuts" else PLAIN
+    fit = zoo.fit(MODEL, guide, x, y, **options)
+    prediction = fit.predict(grid)
+    ax.fill_between(grid, *prediction.interval(0.9), alpha=0.3)
+    ax.plot(grid, prediction.mean, x, y, "k.")
+    ax.set(title=guide, ylim=(-2.5, 2.5))
+figure.savefig("03_guides.png")
+print(fit.diagnose())
+
+# %% [markdown]
+# ## Occam's razor
+#
+# With `kl_weight=1`, training maximises a lower bound on the evidence, p(data). A flexible model
+# spreads its probability over more data sets, so it wins only where the data needs it. `compare`
+# shows that bound, and ranks by the score on held-out rows.
+
+# %%
+pairs = {"line": (zoo.BNN(hidden=(), noise=0.1), "mean-field"), "network": (MODEL, "mean-field")}
+for name, outcome in {"a line": 0.5 * x + 0.1 * rng.normal(size=60), "a curve": y}.items():
+    table = zoo.compare(pairs, x, outcome, folds=2, **PLAIN)
+    print(f"Data from {name}:", table[["log_likelihood", "se", "elbo"]].round(2), sep="\n")

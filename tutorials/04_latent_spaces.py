@@ -1,0 +1,91 @@
+# %% [markdown]
+# # Latent spaces
+#
+# A VAE explains each row by a few hidden numbers, its latent. Draw a latent and decode it, and you
+# have a new row. Infer the latent from part of a row, and you have the rest.
+
+# %%
+import os
+
+import matplotlib.pyplot as plt
+import numpy as np
+
+import zoo
+
+MODEL = zoo.VAE()  # try latent=2, flow=2 or beta=4
+GUIDE = "mean-field"  # "map" is the classic VAE
+IMAGES, LABELS = zoo.datasets.digits()  # (rows, height, width), or a folder of your own
+TABLE = zoo.datasets.wine()
+STEPS = 30 if os.environ.get("ZOO_TINY") else None
+
+# %% [markdown]
+# ## Generate
+
+# %%
+train, test = IMAGES[20:], IMAGES[:20]
+vae = zoo.fit(MODEL, GUIDE, train, steps=STEPS)
+print(vae.diagnose())
+figure = vae.plot()
+figure.savefig("04_digits.png")
+figure
+
+# %% [markdown]
+# ## Interpolate, complete and condition
+#
+# A straight path between two latents passes through plausible digits. NaN marks unknown pixels:
+# `impute` gives their mean, and `generate` gives different ways to finish one image. With labels as
+# inputs and images as the outcome, a VAE writes the digit that you ask for.
+
+# %%
+halves = test[:10].copy()
+halves[:, 4:] = np.nan
+to_order = zoo.fit(MODEL, GUIDE, LABELS[20:], train, steps=STEPS)
+rows = {
+    "from 0 to 1": vae.interpolate(test[0], test[1], 10),
+    "top halves": halves,
+    "imputed": vae.impute(halves),
+    "ten ends to the 3": vae.generate(10, given=halves[3], seed=0),
+    "asked for 0 to 9": to_order.generate(10, given=np.arange(10), seed=0),
+}
+figure, axes = plt.subplots(len(rows), figsize=(7, 5), layout="constrained")
+for ax, (title, images) in zip(axes, rows.items(), strict=True):
+    ax.imshow(np.hstack(images), cmap="gray", vmin=0, vmax=1)
+    ax.set_title(title, size=10)
+    ax.set_axis_off()
+figure.savefig("04_paths.png")
+
+# %% [markdown]
+# ## A table
+#
+# Each column gets a likelihood that suits it, and samples keep their names and types. `given`
+# fixes some columns, and the others follow.
+
+# %%
+unseen = TABLE.sample(30, random_state=0)
+wines = zoo.fit(MODEL, GUIDE, TABLE.drop(unseen.index), steps=STEPS)
+print(wines.generate(5, given={"cultivar": "C"}, seed=0))
+figure = wines.plot()
+figure.savefig("04_wines.png")
+figure
+
+# %% [markdown]
+# ## Fill gaps, with error bars
+
+# %%
+holed = unseen.assign(flavanoids=np.nan)
+draws = np.array([copy["flavanoids"] for copy in wines.impute(holed, draws=100)])
+low, high = np.quantile(draws, [0.05, 0.95], axis=0)
+best = wines.impute(holed)["flavanoids"]
+print(unseen[["flavanoids"]].assign(imputed=best, low=low, high=high).head())
+
+# %% [markdown]
+# ## Find the odd one out
+#
+# Give one wine the wrong cultivar. Each of its cells is ordinary, but the row is not.
+
+# %%
+suspect = unseen.copy()
+culprit = suspect.index[suspect["cultivar"] == "A"][0]
+suspect.loc[culprit, "cultivar"] = "C"
+print(f"Row {culprit} was changed. The least likely rows:")
+print(suspect.assign(score=wines.log_prob(suspect)).nsmallest(3, "score")["score"])

@@ -1,0 +1,143 @@
+"""scikit-learn estimators around `zoo.fit`."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_consistent_length, check_random_state, column_or_1d
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from zoo.errors import DataError
+from zoo.fitting import fit
+from zoo.models import BNN
+from zoo.models.recipe import Recipe
+
+__all__ = ["Classifier", "Regressor"]
+
+_NESTED = "model__"
+
+
+class _Estimator(BaseEstimator):
+    def __init__(
+        self,
+        model: Recipe | None = None,
+        guide: Any = "auto",
+        *,
+        drop: Any = (),
+        types: Any = None,
+        standardize: bool = True,
+        steps: int | None = None,
+        batch_size: int | None = None,
+        lr: float | None = None,
+        kl_weight: float | str = "auto",
+        members: int | str = "auto",
+        validation: float | str = "auto",
+        seed: int = 0,
+        random_state: Any = None,
+        device: Any = "auto",
+        compile: bool | str = "auto",
+        progress: bool = False,
+    ) -> None:
+        self.model, self.guide, self.drop, self.types = model, guide, drop, types
+        self.standardize, self.steps, self.batch_size, self.lr = standardize, steps, batch_size, lr
+        self.kl_weight, self.members, self.validation = kl_weight, members, validation
+        self.seed, self.random_state = seed, random_state
+        self.device, self.compile, self.progress = device, compile, progress
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        params = super().get_params(deep)
+        if deep and isinstance(self.model, Recipe):
+            params |= {_NESTED + name: value for name, value in self.model.options().items()}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Recipes are immutable, so `model__hidden` and the like make a changed copy."""
+        nested = {
+            k.removeprefix(_NESTED): params.pop(k) for k in list(params) if k.startswith(_NESTED)
+        }
+        super().set_params(**params)
+        if nested:
+            recipe = self.model or BNN()
+            if unknown := nested.keys() - recipe.options().keys():
+                raise DataError(f"{type(recipe).__name__} has no option {min(unknown)!r}.")
+            if any(recipe.options()[name] is not value for name, value in nested.items()):
+                self.model = replace(recipe, **nested)
+        return self
+
+    def _inputs(self, x: Any, reset: bool) -> Any:
+        """A frame goes through as it is, since its labels, dates and gaps are all usable."""
+        if hasattr(x, "columns"):
+            return validate_data(self, x, reset=reset, skip_check_array=True)
+        return validate_data(self, x, reset=reset, ensure_all_finite="allow-nan", allow_nd=True)
+
+    def _train(self, x: Any, y: np.ndarray, kind: str) -> Self:
+        x = self._inputs(x, reset=True)
+        check_consistent_length(x, y)
+        options = self.get_params(deep=False)
+        model, guide, state = (options.pop(name) for name in ("model", "guide", "random_state"))
+        if state is not None:
+            options["seed"] = check_random_state(state).randint(2**31 - 1)
+        outcomes = pd.DataFrame(y).add_prefix("outcome ")
+        options["types"] = dict(self.types or {}) | dict.fromkeys(outcomes, kind)
+        self.fit_ = fit(model or BNN(), guide, x, outcomes, **options)
+        return self
+
+    def _prediction(self, x: Any) -> Any:
+        check_is_fitted(self)
+        return self.fit_.predict(self._inputs(x, reset=False))
+
+    def _outcomes(self, y: Any, dtype: Any) -> np.ndarray:
+        if y is None:
+            raise DataError(
+                f"{type(self).__name__} requires y to be passed, but the target y is None."
+            )
+        return check_array(y, ensure_2d=False, dtype=dtype, input_name="y", estimator=self)
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """Predicts one or several numbers, with `zoo.BNN()` unless given another recipe.
+
+    The options are those of `zoo.fit`, and `random_state`, if given, replaces `seed`. After
+    fitting, `fit_` is the fit itself, with its intervals and diagnosis.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any) -> Self:
+        return self._train(X, self._outcomes(y, float), "number")
+
+    def predict(self, X: Any, return_std: bool = False) -> Any:
+        """The predictive mean, and if asked its standard deviation, noise included."""
+        prediction = self._prediction(X)
+        return (prediction.mean, prediction.std) if return_std else prediction.mean
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Predicts a class, with `zoo.BNN()` unless given another recipe. See `Regressor`."""
+
+    def fit(self, X: Any, y: Any) -> Self:
+        labels = column_or_1d(self._outcomes(y, None), warn=True)
+        check_classification_targets(labels)
+        classes, codes = np.unique(labels, return_inverse=True)
+        self._train(X, codes, "category")
+        self.classes_ = classes
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """(rows, classes), in the order of `classes_`."""
+        return self._prediction(X).probs
+
+    def predict(self, X: Any) -> np.ndarray:
+        likeliest = self.predict_proba(X).argmax(1)
+        return self.classes_[likeliest]
