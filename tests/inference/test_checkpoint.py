@@ -11,10 +11,12 @@ import pytest
 import torch
 
 import zoo
-from tests.problems import brief, curved, fit
+from tests.problems import animals, brief, curved, fit
+from tests.results.make_fixtures import answers, small
 from zoo.inference import checkpoint
 from zoo.inference.defaults import Options
 from zoo.inference.run import Run
+from zoo.models import RECIPES
 
 X, Y = curved(150)
 SMALL = zoo.BNN(hidden=(4,), likelihood="normal")
@@ -163,6 +165,22 @@ def test_ctrl_c_keeps_a_usable_fit_and_the_checkpoint_goes_on(tmp_path, monkeypa
     if step == 380:
         whole = fit(SMALL, "auto", X, Y, **options | {"checkpoint": None})
         assert_same(fit(SMALL, "auto", X, Y, **options), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [name for name in RECIPES if name != "bnn"])
+def test_every_other_model_is_kept_and_resumes(tmp_path, monkeypatch, model):
+    monkeypatch.setattr("zoo.inference.run.BLOCK", 4)
+    recipe, rows = small(model), animals(120)
+    options = {"steps": 16, "validation": 0.2, "target": None if recipe.is_latent else "length"}
+    whole = answers(brief(recipe, "auto", rows, **options), rows[:8])
+    for step in (6, 14):
+        interrupt(monkeypatch, step)
+        with pytest.warns(zoo.Notice, match="interrupted"):
+            early = brief(recipe, "auto", rows, checkpoint=tmp_path / "run", **options)
+        assert np.isfinite(early.evaluate(rows[:8])["log_likelihood"])
+    resumed = brief(recipe, "auto", rows, checkpoint=tmp_path / "run", **options)
+    assert answers(resumed, rows[:8]) == whole
 
 
 def test_ctrl_c_before_any_progress_is_raised(monkeypatch):

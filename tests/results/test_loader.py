@@ -1,0 +1,81 @@
+"""Saved fits keep their answers, and any other file gives a fit or a `DataError`."""
+
+import copy
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import zoo
+from tests.results.make_fixtures import FOLDER, answers
+from zoo.inference import archive
+from zoo.models import RECIPES
+
+seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
+VALUES = [None, True, -1, 0, 7, 99_999, 10**12, 1e300, float("nan"), "", "x", [], {}]
+VALUES += [[99_999] * 2, [[1]], {"rank": 10**9}]
+
+
+@pytest.fixture(scope="module")
+def path(tmp_path_factory):
+    return tmp_path_factory.mktemp("loader") / "fit.zoo"
+
+
+@pytest.mark.parametrize("model", RECIPES)
+def test_a_fit_saved_earlier_gives_the_answers_that_it_gave_then(model):
+    expected = json.loads((FOLDER / f"{model}.json").read_text())
+    found = answers(zoo.load(FOLDER / f"{model}.zoo"), pd.DataFrame(expected["rows"]))
+    for name, values in expected["answers"].items():
+        np.testing.assert_allclose(found[name], values, rtol=2e-3, atol=2e-3, err_msg=name)
+
+
+def places(value, path=()):
+    yield path
+    if isinstance(value, dict | list):
+        for key in value if isinstance(value, dict) else range(min(len(value), 2)):
+            yield from places(value[key], (*path, key))
+
+
+@given(st.data())
+@settings(seeded, max_examples=200)
+def test_any_cut_or_changed_byte_is_refused_or_harmless(path, data):
+    content = bytearray((FOLDER / "bnn.zoo").read_bytes())
+    at = data.draw(st.integers(0, len(content) - 1))
+    if data.draw(st.booleans()):
+        del content[at:]
+    else:
+        content[at] ^= data.draw(st.integers(1, 255))
+    path.write_bytes(content)
+    try:
+        loaded = zoo.load(path)
+    except zoo.DataError as error:
+        assert str(path) in str(error)
+    else:  # The header's padding may be any white space.
+        weights = zoo.load(FOLDER / "bnn.zoo").posterior(2)
+        np.testing.assert_equal(loaded.posterior(2), weights)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("model", RECIPES)
+@given(st.data())
+@seeded
+def test_any_value_in_the_description_loads_or_is_refused(path, model, data):
+    stored, tensors = archive.unpack("saved fit", (FOLDER / f"{model}.zoo").read_bytes(), model)
+    sized = ["options", "layout", "guide_options", "members"]
+    section = data.draw(st.sampled_from(sized) | st.sampled_from(list(stored)))
+    *parents, key = data.draw(st.sampled_from(list(places(stored[section], (section,)))))
+    holder = stored
+    for parent in parents:
+        holder = holder[parent]
+    holder[key] = copy.deepcopy(data.draw(st.sampled_from(VALUES)))
+    path.write_bytes(archive.pack("saved fit", stored, tensors))
+    try:
+        loaded = zoo.load(path)
+    except zoo.DataError as error:
+        assert "allocate" not in str(error)
+    else:
+        held = sum(tensor.numel() for tensor in tensors.values())
+        assert sum(parameter.numel() for parameter in loaded.guide.parameters()) <= held
