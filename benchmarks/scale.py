@@ -92,7 +92,9 @@ def main() -> None:
         with tempfile.TemporaryDirectory(dir=options.out) as folder:
             write_table(path := Path(folder) / f"table.{form}", rows, columns)
             os.sync()  # or writing it out would compete with the fit
-            return launch(path, 1, target=f"x{columns}", steps=steps if columns < 1000 else min(steps, 400))
+            return launch(
+                path, 1, target=f"x{columns}", steps=steps if columns < 1000 else min(steps, 400)
+            )
 
     def images(batch: int, ranks: int, steps: int = 500) -> dict[str, Any]:
         return launch(options.data / "images/mnist.npz", ranks, batch_size=batch, steps=steps)
