@@ -54,9 +54,9 @@ def measure(path: str, options: dict[str, Any]) -> None:
     spans, advance = [], Run.advance
 
     def timed(run: Run, rates: torch.Tensor) -> None:
-        begun = time.perf_counter()
+        begun, used = time.perf_counter(), time.process_time()
         advance(run, rates)
-        spans.append((begun, time.perf_counter()))
+        spans.append((begun, time.perf_counter() - begun, time.process_time() - used))
 
     pictured = path.endswith(".npz")
     data = zoo.read(path, key="x_train") if pictured else path
@@ -66,7 +66,8 @@ def measure(path: str, options: dict[str, Any]) -> None:
         fit = train(recipe, "auto", data, compile=True, progress=False, **options)
     found = {
         "start-up s": spans[0][0] - start,
-        "ms a step": 1000 * sum(end - begun for begun, end in spans) / options["steps"],
+        "ms a step": 1000 * sum(span[1] for span in spans) / options["steps"],
+        "CPU ms a step": 1000 * sum(span[2] for span in spans) / options["steps"],
         "total s": time.perf_counter() - start,
         "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
         "last loss": float(fit.history["loss"][-100:].mean()),
