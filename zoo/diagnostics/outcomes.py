@@ -11,9 +11,9 @@ SIGNAL_NEEDED = 3.0
 """Nats over all rows. Inputs that say nothing reach it with probability below e⁻³."""
 LEAST_SIGNAL, PROMISING_SIGNAL = 0.002, 0.1
 MOST_GAP = 0.5
-MOST_SKEW, MOST_KURTOSIS = 0.15, 0.21
+MOST_SKEW, MOST_KURTOSIS = 0.15, 0.25
 """L-moment ratios, which are 0 and 0.12 for a Normal, and 0 and 0.29 for a Student-t(3)."""
-TAIL_GAIN, TAIL_TIE = 0.08, 0.03
+TAIL_GAIN, TAIL_TIE = 0.15, 0.03
 """Nats a row by which a Student-t must beat a Normal, and by which it may trail the fit."""
 SOUND_SPREAD = (0.25, 2.0)
 MOST_SHARE_ERROR = 0.05
