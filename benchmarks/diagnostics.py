@@ -120,7 +120,7 @@ def main() -> None:
     arguments.add_argument("--seeds", type=int, default=3)
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "diagnostics.jsonl")
-    for seed in range(1, options.seeds + 1):  # seed 0 helped to set the limits on heavy tails
+    for seed in range(2, options.seeds + 2):  # 0 and 1 helped to set the limits on heavy tails
         for job, sets in ((supervised, REGRESSION + CLASSES), (generative, TABLES)):
             for data in sets:
                 ledger.once(partial(job, options.data), data=data, seed=seed)

@@ -73,7 +73,7 @@ def test_heavy_tails_are_told_from_noise_that_truly_varies():
     spread = np.exp(rng.normal(0, 0.8, 300))
     errors = spread * rng.normal(size=300)
     assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread)) is None
-    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread[::-1])).passed is False
+    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread[::-1])).verdict == "FAIL"
     assert outcomes.heavy_tails(errors / spread, norm.logpdf(errors / spread, 0, 0.1)) is None
 
 

@@ -13,8 +13,8 @@ LEAST_SIGNAL, PROMISING_SIGNAL = 0.002, 0.1
 MOST_GAP = 0.5
 MOST_SKEW, MOST_KURTOSIS = 0.15, 0.25
 """L-moment ratios, which are 0 and 0.12 for a Normal, and 0 and 0.29 for a Student-t(3)."""
-TAIL_GAIN, TAIL_TIE = 0.15, 0.03
-"""Nats a row by which a Student-t must beat a Normal, and by which it may trail the fit."""
+TAIL_GAIN, TAIL_TIE = 0.15, 0.05
+"""Nats a row by which a Student-t must beat a Normal, and within which it ties with the fit."""
 SOUND_SPREAD = (0.25, 2.0)
 MOST_SHARE_ERROR = 0.05
 _NORMAL_MEDIAN = 0.6745
@@ -116,7 +116,8 @@ def heavy_tails(errors: np.ndarray, log_density: np.ndarray) -> Check | None:
     """The failure, if any, of a Normal likelihood whose varying noise only imitates heavy tails.
 
     That hides them from `residual_shape`. It shows when one Student-t for all the errors beats one
-    Normal, by the value, and does as well as the fit's own densities.
+    Normal, by the value, and does as well as the fit's own densities. Mild tails that cost the
+    fit nothing only inform.
     """
     known = np.isfinite(errors)
     errors, log_density = errors[known].astype(float), log_density[known]
@@ -132,7 +133,8 @@ def heavy_tails(errors: np.ndarray, log_density: np.ndarray) -> Check | None:
         f"A Student-t explains the errors of {len(errors):,} rows {gain:.2f} nats a row better "
         "than a Normal. The tails are too heavy: try likelihood='student-t'."
     )
-    return Check("predictive", False, message, gain)
+    harmful = bool(over_fit > TAIL_TIE or gain > 2 * TAIL_GAIN)
+    return Check("predictive", False, message, gain, harmful)
 
 
 def class_shares(probs: np.ndarray, codes: np.ndarray, seen: bool = False) -> Check:

@@ -124,4 +124,4 @@ def _about(record: Record, column: int, check: Check) -> Check:
 
 
 def _worst(verdicts: Iterable[Check]) -> Check:
-    return min(verdicts, key=lambda check: {False: 0, True: 1, None: 2}[check.passed])
+    return min(verdicts, key=lambda check: ["FAIL", "note", "pass", "n/a"].index(check.verdict))
