@@ -77,7 +77,7 @@ def frey(options: argparse.Namespace) -> None:
 def conditional(options: argparse.Namespace) -> None:
     mnist = np.load(options.data / "images/mnist.npz")
     images, labels, wanted = mnist["x_train"], mnist["y_train"], np.arange(2000) % 10
-    brief = {"steps": 6000, "validation": 0}
+    brief = {"steps": 15_000, "validation": 0}
     judge = fit(zoo.BNN(hidden=(256,)), "map", images, labels, **brief | {"steps": 3000})
     print("judge on test digits", judge.evaluate(mnist["x_test"], mnist["y_test"])["accuracy"])
     result = fit(BINARY, "map", labels, images, **brief)

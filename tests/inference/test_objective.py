@@ -56,7 +56,7 @@ def test_a_gap_adds_nothing_and_leaves_the_gradient_finite():
     guide = guides.MeanFieldNormal(model)
     terms(model, guide, x[:, :0], x).loss(1, 1).backward()
     assert all(p.grad.isfinite().all() for p in [*model.parameters(), *guide.parameters()])
-    cells = model.likelihood.cell_log_prob(torch.zeros(6, 3), x)
+    cells = model.likelihood.cell_log_prob(torch.zeros(6, model.likelihood.width), x)
     assert ((cells == 0) == x.isnan()).all()
 
 

@@ -34,7 +34,7 @@ def terms(model: Any, guide: Any, x: Tensor, y: Tensor, beta: Tensor | float = 1
     importance-weighted bound is no sum of two parts, so `likelihood` is then whatever makes
     `likelihood − beta·local_kl` equal it.
     """
-    weighted = model.importance_samples > 1
+    weighted = getattr(model, "importance_samples", 1) > 1
     program = partial(model.importance_bound, beta=beta) if weighted else model
     q = poutine.trace(guide).get_trace(x, y)
     p = poutine.trace(poutine.replay(guides.per_row(program), trace=q)).get_trace(x, y)
@@ -56,7 +56,7 @@ def terms(model: Any, guide: Any, x: Tensor, y: Tensor, beta: Tensor | float = 1
     if weighted:
         bound, kl[True] = (part.sum() for part in p.nodes["_RETURN"]["value"])
         likelihood = bound + beta * kl[True]
-    rows = len(x) * model.overlap
+    rows = len(x) * getattr(model, "overlap", 1)
     return Terms(likelihood / rows, kl[True] / rows, kl[False])
 
 
