@@ -190,7 +190,8 @@ def k_hat(log_ratios: np.ndarray) -> Check:
     k = pareto_k(log_ratios)
     message = f"The guide's Pareto k is {k:.2f}"
     if k <= HIGHEST_PARETO_K:
-        return Check(name, True, f"{message}: it covers the posterior's mode.", k, decisive=False)
+        message += ": near enough to the posterior" if k <= 0.5 else ": narrower than the posterior"
+        return Check(name, True, f"{message}.", k, decisive=False)
     message += (
         ": it is not the exact posterior, as is usual for a network. "
         "On a small model, see what full-rank or nuts changes."
