@@ -11,7 +11,6 @@ from tqdm.auto import tqdm
 from zoo.data.messages import notify
 from zoo.errors import DataError, TrainingError
 from zoo.inference import noise
-from zoo.inference.feeds import Batches as Batches
 from zoo.inference.feeds import Feed, SpooledFeed
 from zoo.inference.gradient import Gradient, flatten, load
 from zoo.inference.isolation import isolated

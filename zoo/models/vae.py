@@ -95,7 +95,7 @@ class VAE(NetworkRecipe):
         width = 400 if columns > 200 else 64
         plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
         varying = not linear and self.decoder is None and layout.inputs is None
-        chosen = {
+        chosen: dict[str, Any] = {
             "latent": 32 if columns > 200 else min(8, columns + 1),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,

@@ -125,7 +125,8 @@ class VAEModel(LatentProgram):
 
     def _propose(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Also gives the top Normal's draws, whose density is cut off from its parameters."""
-        ratios, starts = [], []
+        ratios: list[Tensor] = []
+        starts: list[Tensor] = []
 
         def draw(layer: int, prior: Any, guide: Any) -> Tensor:
             flowed = isinstance(guide, dist.TransformedDistribution)

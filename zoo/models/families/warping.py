@@ -37,7 +37,7 @@ def warp_of(column: np.ndarray) -> Warp:
     if len(values) < 2:
         values, counts = (values[0] if len(values) else 0) + np.array([0.0, 1.0]), np.ones(2, int)
     spread = np.sqrt(np.cov(values, fweights=counts, bias=True))
-    step = max(np.diff(values).min(), 1e-4 * spread)
+    step = max(float(np.diff(values).min()), 1e-4 * float(spread))
     heaped = _heaped(values, counts, step)
     edges, below = _histogram(values, counts - heaped, step)
     heaps, sizes = values[heaped > 0], heaped[heaped > 0]
