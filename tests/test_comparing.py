@@ -97,22 +97,20 @@ EXACT = {"kl_weight": 1, "members": 1, "validation": 0, "batch_size": 60}
 @pytest.mark.parametrize("guide", ["full-rank", "mean-field"])
 def test_the_exact_guide_reaches_the_evidence_and_a_narrow_one_has_a_high_k_hat(guide):
     rng = np.random.default_rng(0)
-    x = rng.normal(size=(60, 1)) + 0.25 * rng.normal(size=(60, 2))
+    x = rng.normal(size=(60, 1)) + 0.25 * rng.normal(size=(60, 5))
     x = (x - x.mean(0)) / x.std(0)
     y = 10 * (x[:, 0] + 0.5 * rng.normal(size=60))
     result = fit(zoo.BNN(hidden=(), noise=5, prior_scale=1), guide, x, y, steps=3000, **EXACT)
     unit = result.model.layout.units[0]
-    covariance = unit**2 * (x @ x.T / 2 + 1) + 25 * np.eye(60)
+    covariance = unit**2 * (x @ x.T / 5 + 1) + 25 * np.eye(60)
     gap = stats.multivariate_normal(np.full(60, y.mean()), covariance).logpdf(y) - elbo(
         result._record
     )
-    precision = x.T @ x * unit**2 / 25 + 2 * np.eye(2)
+    precision = x.T @ x * unit**2 / 25 + 5 * np.eye(5)
     lost = (np.log(precision.diagonal()).sum() - np.linalg.slogdet(precision)[1]) / 2
     assert gap == pytest.approx(lost * (guide == "mean-field"), abs=0.3)
-    # Mean-field's k is the correlation, 0.94, which 4,000 draws underestimate. Above ½ the ratios
-    # have no variance.
     check = result.diagnose()["k-hat"]
-    assert check.passed if guide == "full-rank" else check.value > 0.5
+    assert check.passed if guide == "full-rank" else check.value > 0.7
 
 
 @pytest.mark.slow

@@ -62,8 +62,8 @@ def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide
 @pytest.mark.parametrize(
     ("model", "guide", "count", "path"),
     [
-        ("bnn", "mean-field", 3, "compiled"),
-        ("vae", "dropout", 1, "compiled"),
+        pytest.param("bnn", "mean-field", 3, "compiled", marks=pytest.mark.slow),
+        pytest.param("vae", "dropout", 1, "compiled", marks=pytest.mark.slow),
         ("bnn", "low-rank", 2, "traced"),
         ("vae", "full-rank", 2, "traced"),
     ],

@@ -22,6 +22,7 @@ def test_default_intervals_on_a_line_cover_and_widen_away_from_the_data():
     assert result.diagnose().ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", guides.names())
 def test_every_guide_follows_a_sine_with_defaults(guide):
     x = np.linspace(0, 10, 200)

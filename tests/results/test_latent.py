@@ -66,6 +66,11 @@ def test_grey_levels_get_a_continuous_likelihood_and_bernoulli_says_what_it_does
     assert set(result.generate(9).flat) == {0, 1}
 
 
+def test_a_notebook_shows_the_verdict_as_text(table_fit):
+    shown = table_fit._repr_html_()
+    assert shown.startswith("<pre>&lt;VAE fit") and "Diagnosis: ok" in shown and "latent=2" in shown
+
+
 def test_a_fit_has_only_the_methods_that_suit_it(table_fit):
     assert not hasattr(table_fit, "predict")
     assert not hasattr(brief(zoo.BNN(), "map", animals(), target="kind", steps=1), "encode")

@@ -1,6 +1,8 @@
 """What every fit can do."""
 
+import html
 import os
+import textwrap
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -59,6 +61,12 @@ class Fit:
         settings = ", ".join(f"{name}={self._record.settings[name]!r}" for name in shown)
         recipe, layout = self._record.blueprint.recipe, self._record.blueprint.layout
         return f"<{type(recipe).__name__} fit to {layout.rows:,} rows: {settings}>"
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows: the pair, the diagnosis and the settings."""
+        settings = textwrap.fill(", ".join(f"{k}={v!r}" for k, v in self.settings.items()), 100)
+        text = "\n\n".join([repr(self), repr(self.diagnose()), settings])
+        return f"<pre>{html.escape(text)}</pre>"
 
     def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
         require(
