@@ -91,7 +91,7 @@ class Dynamics(Network):
         self.output.start_from(below.flatten(0, 1))
         # Members train on the first one's buffers, so what sets them apart must be a parameter.
         for gp in (*(layer.gp for layer in self.layers), self.output):
-            gp.moves += gp.anchors / gp.reach
+            gp.moves.add_(gp.anchors / gp.reach)
             gp.anchors.zero_()
 
     @torch.no_grad()

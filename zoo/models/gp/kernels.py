@@ -4,6 +4,7 @@ Pyro's and GPyTorch's kernels lose small distances in float32, and give no rando
 """
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -133,7 +134,7 @@ class Periodic(RBF):
         return torch.cat([super().embed(angles.cos()), super().embed(angles.sin())], -1)
 
 
-KERNELS = {
+KERNELS: dict[str, Callable[[int], Kernel]] = {
     "rbf": RBF,
     "matern32": partial(Matern, degrees=3),
     "matern52": partial(Matern, degrees=5),

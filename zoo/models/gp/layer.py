@@ -87,7 +87,9 @@ class SparseLayer(nn.Module):
 
     def covariance(self, a: list[Tensor], b: list[Tensor], dtype: torch.dtype) -> Tensor:
         terms = zip(self.kernels, a, b, strict=True)
-        first, *rest = (k.log_variance.to(dtype).exp() * k.between(*e, dtype) for k, *e in terms)
+        first, *rest = (
+            k.log_variance.to(dtype).exp() * k.between(u, v, dtype) for k, u, v in terms
+        )
         return sum(rest, first)
 
     def variance(self, a: list[Tensor]) -> Tensor:

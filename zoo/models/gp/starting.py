@@ -73,7 +73,7 @@ def _search(layer: SparseLayer, x: Tensor, targets: Tensor) -> None:
 
 def _keep_best(target: Tensor, values: list[Tensor], score: Callable[[], float]) -> None:
     """The first value stays unless another gains a nat."""
-    scores = []
+    scores: list[float] = []
     for value in values:
         target.copy_(value)
         scores.append(score() + (not scores))
