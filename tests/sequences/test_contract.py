@@ -15,7 +15,7 @@ pytestmark = pytest.mark.parametrize("guide", guides.names())
 @pytest.mark.slow
 def test_recurrent_gp(guide, tmp_path):
     (table, _), (new, _) = linear(200), linear(80, seed=1)
-    result = fit(table, guide=guide, target="y", steps=300)
+    result = fit(table, guide=guide, target="y", steps=700)
     scores = result.evaluate(new)
     assert scores["rmse"] < 0.35 * table["y"].std()
     assert scores["coverage_90"] > 0.75

@@ -204,7 +204,7 @@ def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool =
 def _as_predicted(pair: Pair, function: Function) -> Function:
     """A function of the member's weights, linearised for a Laplace approximation."""
     if isinstance(pair.shared, GaussNewtonLaplace) and pair.shared.has_precision:
-        return partial(_linearised, function, pair.shared.mode())
+        return partial(linearised, function, pair.shared.mode())
     return function
 
 
@@ -229,7 +229,7 @@ def _outputs(pair: Pair, function: Function, weights: Weights, inputs: Tensor) -
     return result
 
 
-def _linearised(function: Function, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
+def linearised(function: Function, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
     mode = {name: value.detach() for name, value in mode.items()}
     offsets = {name: weights[name] - mode[name] for name in mode}
     with warnings.catch_warnings():

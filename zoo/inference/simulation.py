@@ -12,7 +12,7 @@ from zoo.inference.held_out import Evidence
 from zoo.inference.isolation import isolated
 from zoo.inference.mixture import Mixture
 from zoo.inference.pair import Pair
-from zoo.inference.posterior import Posterior, _linearised
+from zoo.inference.posterior import Posterior, linearised
 from zoo.models.priors import Weights
 from zoo.models.windows import filled
 
@@ -66,7 +66,7 @@ def _simulated(pair: Pair, weights: Weights, stretches: Any) -> Tensor:
         mode = {
             name: at.expand_as(weights[name]).clone() for name, at in pair.shared.mode().items()
         }
-        return _linearised(run, mode, weights, stretches)
+        return linearised(run, mode, weights, stretches)
     return run(weights, stretches)
 
 
