@@ -75,6 +75,11 @@ def edited(content, drop=None, **changes):
     return archive.pack("saved fit", description, {k: v for k, v in tensors.items() if k != drop})
 
 
+def with_a_flipped_bit(content):
+    at = 8 + int.from_bytes(content[:8], "little")  # the first byte of the first tensor
+    return content[:at] + bytes([content[at] ^ 1]) + content[at + 1 :]
+
+
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
@@ -85,7 +90,7 @@ def edited(content, drop=None, **changes):
         (partial(edited, members=3), "damaged"),
         (partial(edited, members=10**9), "damaged"),
         (partial(edited, members=0), "damaged"),
-        (lambda content: content[:-900] + bytes([content[-900] ^ 1]) + content[-899:], "damaged"),
+        (with_a_flipped_bit, "damaged"),
         (lambda content: (2**40).to_bytes(8, "little") + content[8:], "not a saved fit"),
         (partial(edited, options={"hidden": [10**12]}), "declares sizes"),
         (partial(edited, options={"hidden": [90_000, 90_000]}), "damaged"),

@@ -103,7 +103,7 @@ class Options:
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
         if habits.kl_weights and blueprint.choice.entry.has_density:
-            start["kl_weight"] = habits.kl_weights[-1]
+            start["kl_weight"] = habits.kl_weights[0 if _is_deep(model) else -1]
         elif _is_deep(model) and blueprint.choice.entry.has_density:
             start["kl_weight"] = UNTUNED_KL_WEIGHT
         elif _is_deep(model) and blueprint.recipe.open_prior:
