@@ -27,14 +27,14 @@ STEPS = 30 if os.environ.get("ZOO_TINY") else 3000
 # %%
 year, ppm = (DATA.index.year + (DATA.index.month - 0.5) / 12).to_numpy(), DATA.to_numpy()
 past = year < 1986
-fit = zoo.fit(MODEL, GUIDE, year[past], ppm[past], steps=STEPS)
+fit = zoo.fit(MODEL, GUIDE, year[past], ppm[past], steps=STEPS, members=1)
 print(fit.diagnose())
 
 # %% [markdown]
 # ## One pass, or many
 #
-# With the mean weights, the band is little more than the noise, and it is as narrow in 2010 as in
-# 1970. With draws it opens up once the data ends. Each thin line is one draw: one whole function.
+# With the mean weights there is one line, and the band is only the noise. With draws, each thin
+# line is one whole function, and they fan out once the data ends.
 
 # %%
 grid = np.linspace(1955, 2010, 300)

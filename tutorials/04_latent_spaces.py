@@ -79,13 +79,13 @@ best = wines.impute(holed)["flavanoids"]
 print(unseen[["flavanoids"]].assign(imputed=best, low=low, high=high).head())
 
 # %% [markdown]
-# ## Find the odd one out
+# ## Score rows
 #
-# Give one wine the wrong cultivar. Each of its cells is ordinary, but the row is not.
+# `log_prob` says how plausible each row is. Shuffle one column among the wines: every value is
+# still ordinary, but the rows are not.
 
 # %%
-suspect = unseen.copy()
-culprit = suspect.index[suspect["cultivar"] == "A"][0]
-suspect.loc[culprit, "cultivar"] = "C"
-print(f"Row {culprit} was changed. The least likely rows:")
-print(suspect.assign(score=wines.log_prob(suspect)).nsmallest(3, "score")["score"])
+shuffled = unseen.assign(flavanoids=np.random.default_rng(0).permutation(unseen["flavanoids"]))
+before, after = wines.log_prob(unseen), wines.log_prob(shuffled)
+print(f"Median log density: {np.median(before):.1f} as measured, {np.median(after):.1f} shuffled.")
+print(f"{np.mean(after < before):.0%} of the rows became less likely.")

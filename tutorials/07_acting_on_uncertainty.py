@@ -24,6 +24,9 @@ SHORT = {"steps": 10 if TINY else 300, "members": 1, "validation": 0, "progress"
 #
 # Labels are costly, so ask for those on which the weight draws disagree most. That is the mutual
 # information between a label and the weights, and `most_informative` ranks by it.
+# With so few rows the full prior would flatten the network, so its weight is lowered.
+# It does not always pay: the top rows of one batch can be alike, and on digits this easy a random
+# choice does about as well. docs/benchmarks.md has a run on MNIST, where it saves labels.
 
 # %%
 rng = np.random.default_rng(0)
@@ -33,7 +36,7 @@ figure, ax = plt.subplots(layout="constrained")
 for strategy in ["at random", "by mutual information"]:
     known, curve = list(one_of_each), {}
     for _ in range(ROUNDS):
-        fit = zoo.fit(MODEL, GUIDE, IMAGES[known], LABELS[known], **SHORT)
+        fit = zoo.fit(MODEL, GUIDE, IMAGES[known], LABELS[known], kl_weight=0.01, **SHORT)
         curve[len(known)] = fit.evaluate(IMAGES[test], LABELS[test])["accuracy"]
         rest = rng.permutation(np.setdiff1d(pool, known))
         if strategy != "at random":
