@@ -36,6 +36,11 @@ def test_a_frame_keeps_its_labels_and_gaps():
     assert (estimator.predict_proba(table)[heavy == "yes", 1] > 0.5).mean() > 0.85
 
 
+def test_importing_zoo_is_enough_to_reach_the_estimators(monkeypatch):
+    monkeypatch.delattr(zoo, "sklearn")  # as it is before anything imports the module
+    assert zoo.sklearn.Regressor is Regressor
+
+
 def test_a_recipes_options_are_parameters():
     estimator = clone(Regressor()).set_params(model__hidden=(3,), steps=5)
     assert estimator.model == zoo.BNN(hidden=(3,)) and estimator.get_params()["model__hidden"] == (
