@@ -54,11 +54,10 @@ class _Problem:
         levels = ((offsets + torch.randperm(chains)) / chains).to(weights)
         picks = torch.searchsorted(weights.cumsum(2), levels.repeat(len(weights) // streams, 1, 1))
         start = candidates.take_along_dim(picks.clamp(max=pool - 1)[..., None], 2)
-        if self.model.encodes:
-            # A sharp posterior lies far from every draw of the prior.
-            guess = self._encoded(start[:, :1, :1]).expand(-1, len(self.networks), -1, -1)
-            lead = self.log_joint(guess) - self.log_joint(start).amax(2, keepdim=True)
-            start = torch.where((lead > self.model.latent)[..., None], guess, start)
+        # A sharp posterior lies far from every draw of the prior.
+        guess = self._encoded(start[:, :1, :1]).expand(-1, len(self.networks), -1, -1)
+        lead = self.log_joint(guess) - self.log_joint(start).amax(2, keepdim=True)
+        start = torch.where((lead > self.model.latent)[..., None], guess, start)
         return run_chains(self.log_joint, start, streams)
 
     def _encoded(self, z: Tensor) -> Tensor:

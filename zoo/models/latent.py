@@ -18,10 +18,8 @@ class LatentProgram(Program, Amortised):
     subclass says otherwise.
     """
 
-    encodes = True
-    """Whether `propose` is close to the posterior of a complete row, and not only a start."""
     encodes_gaps = False
-    """Whether it is also close for a row with gaps."""
+    """Whether `propose` is close to the posterior of a row with gaps, as it is of a whole one."""
 
     @property
     def top(self) -> int:

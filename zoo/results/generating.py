@@ -56,7 +56,7 @@ class ScoringFit(Fit):
 
     def _beyond_encoder(self, y: Tensor) -> Tensor:
         """The rows whose latents must be found by sampling."""
-        return (y.isnan().any(1) | (not self.model.encodes)) & (self.schema.inputs is None)
+        return y.isnan().any(1) & (self.schema.inputs is None)
 
     def log_prob(
         self,
