@@ -13,6 +13,8 @@ from zoo.inference.posterior import Posterior
 _DRAWS = 48
 _EVIDENCE_NEEDED = 2.0
 """Nats over all held-out rows that a correction must gain, or the column is left alone."""
+_DRIFT = 0.9
+"""Noise that the last stage changes by less than this factor is as it was scored."""
 
 
 class Fold(NamedTuple):
@@ -32,6 +34,10 @@ class Correction(NamedTuple):
     @classmethod
     def none(cls, like: Tensor) -> "Correction":
         return cls(torch.ones_like(like), torch.zeros_like(like))
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(((self.widen != 1) | (self.extra != 0)).any())
 
     def scaled(self, factors: Tensor) -> "Correction":
         return Correction(factors * self.widen, factors * self.extra)
@@ -134,3 +140,26 @@ def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.
     # The share of the error that members' doubt explains. A squared Normal has median 0.455.
     share = (0.455 * (doubt / (mean - y).square()).nanmedian(0).values).nan_to_num().clamp(max=1)
     return correction.scaled(torch.where(widened, strength ** (0.8 * share), 1.0))
+
+
+@torch.no_grad()
+def noise_of(folds: Sequence[Fold], correction: Correction) -> Tensor:
+    """The corrected noise's deviation on the folds' rows: (rows, columns)."""
+    parts = []
+    for members, x, y in folds:
+        correction.apply(members)
+        parts.append(quick_posterior(members).over_rows(lambda own, _: own.moments()[2], x))
+        Correction.none(y[0]).apply(members)
+    return torch.cat(parts).sqrt()
+
+
+def carried(folds: Sequence[Fold], correction: Correction, before: Tensor) -> Correction:
+    """The correction for members that have trained on since it gave the noise `before`.
+
+    If their own noise has grown since, it holds some of what the correction would add again.
+    """
+    none = Correction.none(folds[0].y[0])
+    after, own = noise_of(folds, correction), noise_of(folds, none)
+    factors = torch.maximum(*((wanted / after).median(0).values for wanted in (before, own)))
+    numbers = factors.new_tensor(folds[0].members[0].model.layout.classes) == 0
+    return correction.scaled(torch.where(numbers & (factors < _DRIFT), factors, 1.0))

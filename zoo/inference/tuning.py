@@ -19,7 +19,7 @@ from torch import Tensor
 from zoo.errors import TrainingError
 from zoo.inference.checkpoint import Checkpoint, Trial
 from zoo.inference.held_out import Evidence, cross_fitted
-from zoo.inference.recalibration import Correction, Fold, narrowed, recalibrate
+from zoo.inference.recalibration import Correction, Fold, carried, narrowed, noise_of, recalibrate
 from zoo.inference.run import Run
 
 Rung = dict[str, float]
@@ -76,6 +76,7 @@ class Tuner:
         self._best: Trial | None = None
         self._scored_at = 0
         self._assessed: tuple[Trial, Result] | None = None
+        self._noise: Tensor | None = None
         self.last_gain: tuple[float, float] | None = None
         rows, members = len(run.x), len(run.pairs)
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
@@ -155,6 +156,8 @@ class Tuner:
         strength, rows = self._share / len(self.folds) ** 0.5, self.first_rows[:2000]
         correction = narrowed(self.folds, best.correction, strength)
         evidence = cross_fitted(self.folds, (run.x[rows], run.y[rows]))
+        if correction.changes_anything:
+            self._noise = noise_of(self.folds, correction)
         return Result(evidence, correction, self.last_gain)
 
     def complete(self) -> Result:
@@ -176,7 +179,9 @@ class Tuner:
         _refuse_blow_up(run.history["loss"])
         self.save()
         run.members()
-        return result
+        if self._noise is None:
+            return result
+        return result._replace(correction=carried(self.folds, result.correction, self._noise))
 
     def save(self) -> None:
         if self._checkpoint:
