@@ -104,3 +104,15 @@ def test_a_rounded_outcome_cannot_get_a_spike():
     y = np.where(x > 0, 20.0, 10.0)
     result = brief(zoo.BNN(likelihood="normal"), "map", x, y, steps=150, lr=0.05)
     assert result.predict(x).aleatoric_std.min() >= 0.999 * 10 / 12**0.5
+
+
+def test_noise_that_grows_in_the_last_stage_is_not_widened_again():
+    def noisy(rows, seed):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(rows, 10))
+        signal = x[:, 0] + 0.5 * np.sin(2 * x[:, 1]) + 0.5 * x[:, 2] * x[:, 3]
+        return x, signal + 1.2 * rng.normal(size=rows)
+
+    result = fit(zoo.BNN(hidden=(16,)), "auto", *noisy(220, 2), members=1, steps=1500, seed=2)
+    assert result.settings["recalibrated"]
+    assert result.evaluate(*noisy(1000, 99), draws=48)["coverage_90"] < 0.96

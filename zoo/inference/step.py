@@ -129,7 +129,7 @@ def make_step(
     if exchange is None:
         return step
     example = [*inputs[:4], inputs[7], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
-    finish = _runner(
+    finish = runner(
         "update", lambda: tracing.record(_after_exchange, example), example, step.path, on_compile
     )[0]
 
@@ -161,11 +161,11 @@ def _from_trace(
             raise tracing.TraceError(str(error).splitlines()[0]) from error
 
     key = graph.fingerprint() + body.__name__
-    run, path = _runner(key, build, inputs, path, on_compile, any_length=(4, 5))
+    run, path = runner(key, build, inputs, path, on_compile, any_length=(4, 5))
     return Step(run, constants, path)
 
 
-def _runner(
+def runner(
     key: str,
     build: Callable[[], torch.fx.GraphModule],
     inputs: list[Tensor],
@@ -173,6 +173,7 @@ def _runner(
     on_compile: Callable[[], None],
     any_length: tuple[int, ...] = (),
 ) -> tuple[backends.Runner, str]:
+    """The graph compiled if `path` asks for it and it can be, or else interpreted, and which."""
     if path == "compiled" and not backends.has_compiler():
         notify(backends.NO_COMPILER)
     elif path == "compiled":
