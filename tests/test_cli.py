@@ -44,6 +44,7 @@ def prepared(tmp_path_factory):
         table.to_csv("sales.csv", index=False)
         table.to_csv("german.csv", index=False, sep=";", decimal=",")
         np.save("images.npy", rng.integers(0, 256, (30, 6, 5, 3), np.uint8))
+        Path("stray.csv").write_text("x;y\n1,5;2\n\nten;3\n2,5;4\n3,5;1\n")
         Path("empty.csv").write_text("x,y\n")
         run("fit sales.csv --target y --hidden none --guide map --steps 600 --lr 0.03 -o bnn.zoo")
         run(f"fit sales.csv --model vae --latent 2 {QUICK} -o vae.zoo")
@@ -75,12 +76,14 @@ def test_fit_passes_its_options_on_and_keeps_stdout_clean(files):
     result = run(
         "fit german.csv --sep ';' --decimal , --target y --type shop=category --guide dropout "
         "--hidden 4,3 --prior laplace --likelihood student-t --noise 0.5 --batch-size 16 "
+        "--activation tanh --prior-scale 2 "
         f"--lr 0.02 --kl-weight 0.5 --validation 0 --seed 3 {QUICK} -o new.zoo"
     )
     assert result.stdout == "" and "FAIL  convergence" in result.stderr
     fit = zoo.load("new.zoo")
     expected = {"guide": "dropout", "hidden": (4, 3), "prior": "laplace", "noise": 0.5, "lr": 0.02}
     expected |= {"batch_size": 16, "kl_weight": 0.5, "validation": 0, "seed": 3, "steps": 5}
+    expected |= {"activation": "tanh", "prior_scale": 2}
     assert {name: fit.settings[name] for name in expected} == expected
     assert fit.schema.inputs.columns[1].classes == ("007", "012")
 
@@ -115,6 +118,40 @@ def test_generate_rows_repeats_only_with_a_seed(files):
     assert run("generate vae.zoo").stdout != run("generate vae.zoo").stdout
 
 
+def test_impute_leaves_the_columns_that_the_fit_ignores(files):
+    Path("gaps.csv").write_text("x,shop,y,balance,note\n0.5,007,,-0.60,NA\n1.5,012,103,2,-\n")
+    rows = [line.split(",") for line in run("impute vae.zoo gaps.csv").stdout.splitlines()[1:]]
+    assert 90 < float(rows[0].pop(2)) < 115 and float(rows[1].pop(2)) == 103
+    assert rows == [["0.5", "007", "-0.60", ""], ["1.5", "012", "2", "-"]]
+
+
+def test_impute_numbers_the_copies_of_an_array(files):
+    np.save("rows.npy", [[0.5, 1.5], [2.5, np.nan], [1.5, 3.5]])
+    run(f"fit rows.npy --model vae --validation 0 {QUICK} -o rows.zoo")
+    copies = printed("impute rows.zoo rows.npy --draws 2")
+    assert list(copies) == ["draw", "x0", "x1"] and copies.draw.tolist() == [1, 1, 1, 2, 2, 2]
+
+
+def test_compare_keeps_the_digits_of_small_units_and_gives_a_notice_once(files):
+    table = pd.read_csv("sales.csv").drop(columns="shop").assign(y=lambda t: t.y * 1e-8, same=1)
+    table.to_csv("small.csv", index=False, sep=";")
+    pairs = "--pair bnn:map --pair bnn:dropout --folds 2"
+    result = run(f"compare small.csv --sep ';' --target y {pairs} --lr 0.01 -q {QUICK}")
+    assert pd.read_csv(io.StringIO(result.stdout)).rmse.between(1e-8, 1e-7).all()
+    assert result.stderr.count("'same' (constant)") == 1
+
+
+def test_simulate_gives_the_library_s_answer(files):
+    table = pd.read_csv("sales.csv")[["x", "y"]][:40].assign(day="01/02/2024")
+    table.to_csv("run.csv", index=False)
+    run(f"fit run.csv --model recurrent-gp --target y --drop day --lags 2 {QUICK} -o run.zoo")
+    expected = zoo.load("run.zoo").simulate(table, history=table).to_frame()
+    answer = printed("simulate run.zoo run.csv --history run.csv --sep ,")
+    pd.testing.assert_frame_equal(answer, expected, check_dtype=False, atol=1e-4)
+    assert "zoo simulate" in run("predict run.zoo run.csv", status=2).stderr
+    assert "zoo simulate" in run("generate run.zoo", status=2).stderr
+
+
 def test_generate_images_as_an_array_or_a_grid(files):
     run("generate images.zoo -n 4 --seed 0 -o out.npy")
     run("generate images.zoo -n 4 --seed 0 -o out.png")
@@ -130,7 +167,21 @@ def test_generate_images_as_an_array_or_a_grid(files):
         ("fit absent.csv --target y -o bnn.zoo", "absent.csv"),
         ("fit empty.csv --target y -o bnn.zoo", "row"),
         ("fit sales.csv --target price -o bnn.zoo", "price"),
-        ("fit sales.csv -o bnn.zoo", "target"),
+        ("fit sales.csv -o bnn.zoo", "with --target."),
+        ("fit stray.csv --sep ';' --target y -o bnn.zoo", "line 4 has 'ten'"),
+        ("fit sales.csv --sep , --target y --type shp=category -o bnn.zoo", "named in --type"),
+        ("fit sales.csv --target y --type shop=text -o bnn.zoo", "--type makes 'shop'"),
+        ("fit sales.csv --target y --header 0 -o bnn.zoo", "--header must be"),
+        ("fit sales.csv --target y --kl-weight -1 -o bnn.zoo", "--kl-weight must be"),
+        ("fit images.npy --model vae --missing 0 -o bnn.zoo", "--missing does not apply"),
+        ("fit sales.csv sales.csv --target y -o bnn.zoo", "one DATA"),
+        ("compare sales.csv --target y --pair bnn:map --pair bnn:mpa", "Unknown guide 'mpa'"),
+        ("compare sales.csv --target y -o ranks.doc", "table to ranks.doc"),
+        ("report bnn.zoo -o vae.zoo", "Use .html"),
+        ("simulate bnn.zoo sales.csv", "recurrent-gp"),
+        ("impute bnn.zoo sales.csv", "cannot fill gaps"),
+        ("generate vae.zoo --given x=1,234", "decimal mark. Write numbers as 1234.5"),
+        ("generate vae.zoo --given x=1 --given x=2", "twice"),
         ("fit sales.csv --target y", "--output"),
         ("fit sales.csv --target y --guide dropuot -o bnn.zoo", "mean-field"),
         ("fit sales.csv --target y --model forest -o bnn.zoo", "bnn, vae"),
@@ -144,7 +195,7 @@ def test_generate_images_as_an_array_or_a_grid(files):
         ("fit absent.csv --target y -o nowhere/new.zoo", "Cannot write"),
         ("fit sales.csv --target y -o .", "folder"),
         ("predict bnn.zoo sales.csv -o sales.csv", "is an input"),
-        ("predict bnn.zoo sales.csv -o vae.zoo", ".csv"),
+        ("predict bnn.zoo sales.csv -o vae.zoo", "table to vae.zoo. Use .csv"),
         ("predict sales.csv bnn.zoo", "sales.csv"),
         ("predict vae.zoo sales.csv", "zoo generate"),
         ("generate vae.zoo -o vae.zoo", "is an input"),
@@ -179,7 +230,9 @@ def test_demo_writes_its_pictures(tmp_path, monkeypatch):
         ("in zoo.read(path, missing=[...]). Or sheet=.", "in --missing. Or --sheet."),
         ("give types={'Body Mass': 'date'}.", "give --type 'Body Mass=date'."),
         ('types={name: "number" or "date"}.', "--type COL=number or date."),
-        ("The fit's `kl_weight` isn't `draws`", "The fit's --kl-weight isn't `draws`"),
+        ("The fit's `kl_weight` isn't `row`", "The fit's --kl-weight isn't `row`"),
+        ("give zoo.read(path, missing=-999).", "give --missing -999."),
+        ("Pass new rows to diagnose().", "Pass new rows to `zoo report`."),
         ("Column 'seed=1' has 'lr=2'", "Column 'seed=1' has 'lr=2'"),
     ],
 )

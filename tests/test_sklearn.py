@@ -3,7 +3,7 @@ import pytest
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
+from sklearn.preprocessing import OneHotEncoder, StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import zoo
@@ -34,6 +34,13 @@ def test_a_frame_keeps_its_labels_and_gaps():
     estimator = Classifier(**LINEAR).fit(table, heavy)
     assert list(estimator.classes_) == ["no", "yes"] and estimator.score(table, heavy) > 0.9
     assert (estimator.predict_proba(table)[heavy == "yes", 1] > 0.5).mean() > 0.85
+
+
+def test_a_pipeline_may_hand_over_a_sparse_matrix():
+    codes = np.arange(60)[:, None] % 3
+    pipeline = make_pipeline(OneHotEncoder(), Regressor(**LINEAR | {"steps": 150}))
+    pipeline.fit(codes, 10 * codes[:, 0] + np.random.default_rng(0).normal(size=60))
+    assert pipeline.predict([[0], [2]]) == pytest.approx([0, 20], abs=1.5)
 
 
 def test_importing_zoo_is_enough_to_reach_the_estimators(monkeypatch):

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from zoo.data import Images, Schema, Table, prepare
 from zoo.data.arrays import Arrays
 from zoo.data.messages import notify
+from zoo.data.reading import several
 from zoo.data.sources import is_numeric, native
 from zoo.errors import DataError
 from zoo.inference.pilot import choose_likelihood
@@ -83,7 +84,7 @@ def _for_network(
     recipe: Recipe, array: np.ndarray, y: Any, classes: Any, reading: Any
 ) -> tuple[Schema, Any, Any]:
     """An array goes to a user's module in its own shape, unless only images in ours will do."""
-    if reading["drop"]:
+    if several(reading["drop"]):
         raise DataError("An array goes to your network whole, so drop does not apply.")
     network, pretrained = (recipe.options()[name] for name in ("network", "pretrained"))
     if array.ndim in (3, 4) and not recipe.tokens:

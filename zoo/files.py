@@ -2,6 +2,7 @@
 
 import errno
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,4 +41,6 @@ def replacing(path: str | os.PathLike[str]) -> Iterator[Path]:
                 raise
             cure = "Any earlier file is intact. Free some space or choose another path"
             raise OSError(error.errno, f"{error.strerror}. {cure}", str(path)) from error
+        if path.exists():
+            shutil.copymode(path, scratch)  # A private file stays private.
         scratch.replace(path.resolve())

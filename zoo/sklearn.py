@@ -10,6 +10,7 @@ from sklearn.utils import check_array, check_consistent_length, check_random_sta
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from zoo.data.sources import is_frame
 from zoo.errors import DataError
 from zoo.fitting import fit
 from zoo.models import BNN
@@ -49,7 +50,7 @@ class _Estimator(BaseEstimator):
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -74,9 +75,11 @@ class _Estimator(BaseEstimator):
 
     def _inputs(self, x: Any, reset: bool) -> Any:
         """A frame goes through as it is, since its labels, dates and gaps are all usable."""
-        if hasattr(x, "columns"):
+        if is_frame(x):
             return validate_data(self, x, reset=reset, skip_check_array=True)
-        return validate_data(self, x, reset=reset, ensure_all_finite="allow-nan", allow_nd=True)
+        return validate_data(
+            self, x, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan", allow_nd=True
+        )
 
     def _train(self, x: Any, y: np.ndarray, kind: str) -> Self:
         x = self._inputs(x, reset=True)
@@ -91,7 +94,7 @@ class _Estimator(BaseEstimator):
         return self
 
     def _prediction(self, x: Any) -> Any:
-        check_is_fitted(self)
+        check_is_fitted(self, "fit_")
         return self.fit_.predict(self._inputs(x, reset=False))
 
     def _outcomes(self, y: Any, dtype: Any) -> np.ndarray:

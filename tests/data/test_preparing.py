@@ -103,7 +103,7 @@ FRAME = pd.DataFrame({"width": X, "price": Y})
 @pytest.mark.parametrize(
     ("data", "options", "said"),
     [
-        (FRAME, {}, "y .* or target"),
+        (FRAME, {}, "`target`.* as y"),
         (FRAME, {"target": "prize"}, "Did you mean 'price'"),
         (FRAME, {"target": "price", "drop": "widht"}, "Did you mean 'width'"),
         (FRAME, {"target": "price", "types": {"wide": "number"}}, "Did you mean 'width'"),

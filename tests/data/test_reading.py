@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -32,6 +34,7 @@ EUROPEAN = CLEAN.replace(",", ";").replace(".", ",")
 SAME = {
     "clean": CLEAN,
     "byte-order mark": "\ufeff" + CLEAN,
+    "code fence": f"```csv\n{CLEAN}```\n",
     "windows": CLEAN.replace("\n", "\r\n"),
     "old mac": CLEAN.replace("\n", "\r"),
     "tabs": CLEAN.replace(",", "\t"),
@@ -63,6 +66,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(saved, variant):
     [
         ("Report,,,\n\n" + CLEAN, "line 3"),
         (CLEAN + "Total,,3.75,35205\n", "line 5"),
+        (CLEAN + 'Total,,$3.75,"$35,205"\n', "line 5"),
         (CLEAN.replace("mass", "mass\n,,-,-"), "line 2"),
     ],
 )
@@ -79,7 +83,7 @@ def test_titles_and_totals_are_skipped_with_a_notice(saved, text, said):
         ("a,b\n01/02/2024,x\n", "line 2.*dayfirst=", {"dayfirst": True}, pd.Timestamp(2024, 2, 1)),
         ("5.1,x\n4.9,y\n", "Line 1.*header=False", {"header": False}, 5.1),
         ("a\n1,5\n2,5\n", "sep=", {"sep": ";"}, 1.5),
-        ("a,b\n1,2\n3,4\nEnd\n", "Line 4 has 1 cells.*footer=", {"footer": 1}, 1),
+        ("a,b\n1,2\n3,4\nEnd\n", "Line 4 has 1 cell.*footer=", {"footer": 1}, 1),
     ],
 )
 def test_ambiguity_names_the_option_that_settles_it(saved, text, said, option, value):
@@ -94,6 +98,7 @@ def test_other_encodings_must_be_named(saved, encoding):
     with pytest.raises(DataError, match="encoding="):
         read(path)
     assert_clean(read(path, encoding=encoding))
+    assert_clean(read(saved("\ufeff" + CLEAN), encoding="utf-8"))
 
 
 @pytest.mark.parametrize(
@@ -103,7 +108,7 @@ def test_other_encodings_must_be_named(saved, encoding):
         ("t.csv", "a,b\n", "no rows"),
         ("t.csv", "a,a\n1,2\n", "Duplicate column names: 'a'"),
         ("t.csv", 'a,b\n1,"x\n2,y\n', "line 2.*quotation"),
-        ("t.csv", "a,b\n1,2\n1,2,3\n4,5\n", "Line 3 has 3 cells"),
+        ("t.csv", "a,b\n1,2\n1,2,3\n4,5\n", "Line 3 has 3 cell"),
         ("t.json", "{}", "not supported"),
         *[(f"t.{suffix}", "junk", "Cannot read") for suffix in ("xlsx", "parquet", "npz", "png")],
     ],
@@ -133,6 +138,75 @@ def test_a_stray_word_is_named_with_its_line(saved):
     with pytest.warns(Notice, match="treated as gaps"):
         schema, x, _ = prepare(path, target="y", types={"x": "number"})
     np.testing.assert_array_equal(schema.inputs.values(x)[:, 0], [1.5, np.nan, 2.5, 4])
+
+
+def test_a_stray_word_does_not_change_how_its_column_reads(saved):
+    path = saved("x;d;y\n1.200;01.02.2024;2,5\nk.A.;offen;4,5\n3.400;03.04.2024;1,5\n")
+    with pytest.warns(Notice, match="treated as gaps"):
+        frame = read(path, dayfirst=True)
+        _, x, _ = prepare(frame, target="y", types={"x": "number", "d": "date"})
+    np.testing.assert_array_equal(x["x"], [1200, np.nan, 3400])
+    assert x["d"].dropna().dt.month.tolist() == [2, 4]
+    with pytest.raises(DataError, match=r"line 2 has '1\.200', whose value depends"):
+        prepare(saved("x;y\n1.200;2\nk.A.;4\n3.400;1\n"), target="y", types={"x": "number"})
+
+
+def test_a_code_for_gaps_is_noticed_and_matched_by_value(saved):
+    path = saved("age,score,price\n31.0,3,99\n-999.0,99,45\n44.0,5,60\n")
+    with pytest.warns(Notice) as said:
+        read(path)
+    assert [
+        re.search(r"'(\w+)', line 3.*missing=(.*)\)", str(w.message)).groups() for w in said
+    ] == [
+        ("age", "-999"),
+        ("score", "99"),
+    ]
+    assert read(path, missing=[-999, 99]).isna().sum().tolist() == [1, 1, 1]
+    frame = read(saved("x,y\n1,2.5\n-999.0,3\nlost,5\n4,1\n"), missing=-999)
+    with pytest.warns(Notice, match="treated as gaps"):
+        assert prepare(frame, target="y", types={"x": "number"})[1]["x"].sum() == 5
+
+
+def test_text_columns_are_labels_to_a_fit(saved):
+    frame = read(saved("v,y\n1.1,2.5\n1.10,3\n1.1,5\n"), text="v")
+    with pytest.warns(Notice, match="different classes"):
+        assert prepare(frame, target="y")[0].inputs.columns[0].classes == ("1.1", "1.10")
+
+
+def test_a_column_may_be_called_self(saved):
+    path = saved("self,y\n1,2.5\n2,3\n1,5\n")
+    schema, _, _ = prepare(path, target="y", types={"self": "category"})
+    assert schema.inputs.columns[0].classes == (1, 2)
+
+
+def test_totals_above_a_footer_are_pointed_out(saved):
+    path = saved(CLEAN + "Total,,3.75,35205\nSource: a survey\n")
+    with pytest.warns(Notice, match="Kept line 5.*footer=2"):
+        assert len(read(path, footer=1)) == 4
+    assert_clean(read(path, footer=2))
+
+
+def test_a_row_that_begins_like_a_code_fence_is_kept(saved):
+    assert read(saved("a,b\n```x,1\n```,2\n"))["b"].tolist() == [1, 2]
+
+
+def test_quarters_and_years_of_two_digits(saved):
+    path = saved("q,born,seen\n1959Q1,15-Jan-70,1/15/70\n2009-q3,15-Jan-30,1/15/55\n")
+    with pytest.warns(Notice, match="'seen', line 3 has '1/15/55'.*2055"):
+        months = read(path).apply(lambda column: column.dt.strftime("%Y-%m"))
+    assert months.to_numpy().tolist() == [
+        ["1959-01", "1970-01", "1970-01"],
+        ["2009-07", "2030-01", "2055-01"],
+    ]
+
+
+@pytest.mark.parametrize(
+    "option",
+    [{"header": 0}, {"header": "a"}, {"footer": -1}, {"size": 28}, {"sep": 1}, {"dayfirst": "no"}],
+)
+def test_an_option_that_makes_no_sense(saved, option):
+    with pytest.raises(DataError, match=f"^{min(option)} must be"):
+        read(saved(CLEAN), **option)
 
 
 def test_unused_columns_are_not_parsed(saved):

@@ -36,3 +36,14 @@ def test_a_refused_write_harms_nothing(tmp_path):
     with pytest.raises(DataError, match=r"\.csv"):
         write_table(FRAME, tmp_path / "t.doc")
     assert (tmp_path / "t.doc").read_text() == "mine"
+
+
+def test_a_private_file_stays_private(tmp_path):
+    (tmp_path / "t.csv").touch(0o600)
+    write_table(FRAME, tmp_path / "t.csv")
+    assert (tmp_path / "t.csv").stat().st_mode & 0o777 == 0o600
+
+
+def test_only_a_plain_negative_number_goes_unmarked(capsys):
+    write_table(pd.DataFrame({"a": ["-1.5", "-1+1", "-A1", "-2e3"]}), None)
+    assert capsys.readouterr().out.split() == ["a", "-1.5", "'-1+1", "'-A1", "-2e3"]

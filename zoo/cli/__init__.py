@@ -1,15 +1,16 @@
 """The `zoo` command. Subcommands import torch and pandas when they run, so help is instant."""
 
 import warnings
+from functools import partial
 from typing import Any
 
 import click
 
 from zoo.cli.explore import demo, list_choices
 from zoo.cli.fit import fit
+from zoo.cli.generate import generate, impute
 from zoo.cli.judge import compare, report
-from zoo.cli.query import generate, impute, predict
-from zoo.cli.simulate import simulate
+from zoo.cli.predict import predict, simulate
 from zoo.cli.wording import as_flags
 from zoo.errors import Notice, TrainingError
 
@@ -29,7 +30,7 @@ class PlainSpoken(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         with warnings.catch_warnings():
             warnings.simplefilter("default", Notice)
-            warnings.showwarning = _show_warning
+            warnings.showwarning = partial(_show_once, set())
             try:
                 return super().invoke(ctx)
             except BrokenPipeError:  # as in `zoo predict ... | head`; click ends quietly
@@ -40,8 +41,12 @@ class PlainSpoken(click.Group):
                 raise Refusal(str(error) or type(error).__name__) from error
 
 
-def _show_warning(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-    click.echo(f"{category.__name__}: {as_flags(' '.join(str(message).splitlines()))}", err=True)
+def _show_once(shown: set[str], message: Any, category: type[Warning], *_: Any) -> None:
+    """A command may read its file, or fit its rows, several times."""
+    line = f"{category.__name__}: {as_flags(' '.join(str(message).splitlines()))}"
+    if line not in shown:
+        shown.add(line)
+        click.echo(line, err=True)
 
 
 @click.group(

@@ -1,8 +1,17 @@
 """From an option's text to its value. What is allowed is for the library to judge."""
 
 from contextlib import suppress
+from pathlib import Path
+from typing import Any
 
 import click
+
+
+class PathType(click.Path):
+    """A `Path` with "~" expanded, which a shell leaves alone in `--output=~/file`."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Path:
+        return Path(value).expanduser()
 
 
 def number_or_word(text: str) -> int | float | str:
@@ -10,6 +19,14 @@ def number_or_word(text: str) -> int | float | str:
         with suppress(ValueError):
             return kind(text)
     return text
+
+
+def line(text: str) -> int | float | str:
+    return False if text == "none" else number_or_word(text)
+
+
+def separator(text: str) -> str:
+    return "\t" if text in ("tab", r"\t") else text
 
 
 def sizes(text: str) -> tuple[int, ...] | str:
@@ -26,8 +43,14 @@ def size_or_sizes(text: str) -> int | tuple[int, ...] | str:
     return found[0] if isinstance(found, tuple) and len(found) == 1 else found
 
 
-def assignment(text: str) -> tuple[str, str]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise click.BadParameter(f"expected a column, '=' and a value, not {text!r}.")
-    return name, value
+def assignments(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    """The values of a repeated COL=VALUE, by column."""
+    found = {}
+    for text in texts:
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise click.BadParameter(f"expected a column, '=' and a value, not {text!r}.")
+        if name in found:
+            raise click.BadParameter(f"it names {name!r} twice. Give each column one value.")
+        found[name] = value
+    return found

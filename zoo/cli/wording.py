@@ -3,18 +3,25 @@
 import re
 import shlex
 
-import click
+from zoo.cli.options import COLUMNS, PARSING, RECIPE, TRAINING, by_name
 
-from zoo.cli.fit import fit
-
-_OPTIONS = {str(own.name): own for own in fit.params if isinstance(own, click.Option)}
+_OTHERS = ("--checkpoint", "--folds", "--draws", "--given", "--history", "-n")
+_OPTIONS = by_name(PARSING | COLUMNS | RECIPE | TRAINING | {flag: {} for flag in _OTHERS})
+_PHRASES = {
+    "diagnose()": "`zoo report`",
+    ", or give its values as y": "",
+    " (or give y)": "",
+    "Give steps, and any past as history": "Give --steps, and any past as --history",
+}
 _NAME = "|".join(_OPTIONS)
 _TEXT = r"""'[^']*'|"[^"]*\""""
-_VALUE = rf"{_TEXT}|\(\w+(?:, \w+)*\)|\[\.\.\.\]|\.\.\.|\w+(?:\.\d+)?|"
+_VALUE = rf"{_TEXT}|\(\w+(?:, \w+)*\)|\[\.\.\.\]|\.\.\.|-?\w+(?:\.\d+)?|"
 _READ = re.compile(r"zoo\.read\(path, ((?:[^()]|\([^()]*\))*)\)")
 _TYPES = re.compile(rf"""types=\{{({_TEXT}|name): ['"](\w+)['"]([^}}]*)\}}""")
 # The first alternative passes over quoted text, which is the user's.
-_MENTION = re.compile(rf"(?<![\w=])(?:{_TEXT})|(?<![\w-])({_NAME})=({_VALUE})|`({_NAME})`")
+_MENTION = re.compile(
+    rf"(?<![\w=])(?:{_TEXT})|(?<![\w-])({_NAME})=({_VALUE})|`({_NAME})`|^({_NAME})(?= must | is )"
+)
 
 
 def _declared(match: re.Match[str]) -> str:
@@ -23,7 +30,7 @@ def _declared(match: re.Match[str]) -> str:
 
 
 def _flag(match: re.Match[str]) -> str:
-    if not (name := match[1] or match[3]):
+    if not (name := match[1] or match[3] or match[4]):
         return match[0]
     option, value = _OPTIONS[name], match[2] or ""
     if option.secondary_opts and value == "False":
@@ -36,4 +43,6 @@ def _flag(match: re.Match[str]) -> str:
 
 def as_flags(message: str) -> str:
     """`zoo.read(path, sep=";")` becomes `--sep ';'`."""
+    for python, command in _PHRASES.items():
+        message = message.replace(python, command)
     return _MENTION.sub(_flag, _TYPES.sub(_declared, _READ.sub(r"\1", message)))

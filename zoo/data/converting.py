@@ -3,10 +3,10 @@
 import numpy as np
 import pandas as pd
 
-from zoo.data.cells import present
+from zoo.data.cells import STYLE, present
 from zoo.data.dates import spelled_out, to_dates
 from zoo.data.messages import cell, notify
-from zoo.data.numerals import to_numbers
+from zoo.data.numerals import choose, readings, usual_mark
 from zoo.data.spelling import Label, label
 from zoo.errors import DataError
 
@@ -55,15 +55,18 @@ def _filled(series: pd.Series) -> tuple[pd.Series, np.ndarray]:
 
 def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
     """The column as a "number" or "date". What is neither is an error, or a gap if `lenient`."""
-    series = natural(series)
+    style, series = series.attrs.get(STYLE, {}), natural(series)
     if series.dtype.kind in ("biufm" if kind == "number" else "M"):
         return series
     texts, rows = _filled(series)
     if kind == "number":
         truth = {"true": "1", "false": "0"}
-        parsed = pd.Series(to_numbers(texts.map(lambda text: truth.get(text.lower(), text))))
+        spelled = texts.map(lambda text: truth.get(text.lower(), text))
+        mark = style.get("decimal", usual_mark(texts))
+        parsed = pd.Series(choose(spelled, readings(spelled), mark))
     else:
-        parsed = to_dates(texts.map({text: spelled_out(text) for text in texts.unique()}))
+        spelled = texts.map({text: spelled_out(text) for text in texts.unique()})
+        parsed = to_dates(spelled, style.get("dayfirst"))
     if (stray := parsed.isna()).any():
         found = f"{cell(texts, stray)}, which is not a {kind}"
         if not lenient or stray.all():
@@ -73,6 +76,8 @@ def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
                 "makes labels of the column."
             )
         notify(f"{found}. Such cells ({stray.sum()}) are treated as gaps.")
+    if kind == "number":
+        parsed = parsed.mask(parsed.isin(style.get("codes", [])))
     spread = parsed.set_axis(rows).reindex(range(len(series)))
     return pd.Series(spread.array, series.index, name=series.name)
 

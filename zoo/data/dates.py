@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zoo.data.messages import cell
+from zoo.data.messages import cell, notify
 from zoo.errors import DataError
 
 DAY = 86400.0
@@ -26,11 +26,15 @@ _YEAR_LAST = re.compile(
     rf"(?!\d\.\d+\.\d\d$|\d+\.\d\.\d\d$)(\d\d?)([-/.])(\d\d?)\2(\d{{4}}|\d\d)({_TIME})",
     re.IGNORECASE,
 )
+_SHORT_YEAR = re.compile(
+    rf"(\d\d?(?:[-/.]\d\d?[-/.]|[- ]{_MONTH}[-, ]+))(\d\d)({_TIME})", re.IGNORECASE
+)
+_QUARTER = re.compile(r"([12]\d{3})[- ]?Q([1-4])", re.IGNORECASE)
 _ZONED = re.compile(r":\d\d.*(?:Z|UTC|[-+][\d:]{2,5})$")
 
 
 def is_date(text: str) -> bool:
-    return bool(_CLEAR.fullmatch(text) or _YEAR_LAST.fullmatch(text))
+    return bool(_CLEAR.fullmatch(text) or _YEAR_LAST.fullmatch(text) or _QUARTER.fullmatch(text))
 
 
 def spelled_out(text: str) -> str:
@@ -42,20 +46,28 @@ def spelled_out(text: str) -> str:
     return text
 
 
+def _with_century(text: str) -> str:
+    """As POSIX has it. Left alone, pandas would choose by today's date."""
+    if not ((match := _SHORT_YEAR.fullmatch(text)) and is_date(text)):
+        return text
+    return f"{match[1]}{19 if int(match[2]) >= 69 else 20}{match[2]}{match[3]}"
+
+
 def _year_first(text: str, dayfirst: bool) -> str | None:
+    if match := _QUARTER.fullmatch(text):
+        return f"{match[1]}-{3 * int(match[2]) - 2:02}-01"
     if not (match := _YEAR_LAST.fullmatch(text)):
         return text if _CLEAR.fullmatch(text) else None
     first, _, second, year, time = match.groups()
     day, month = (first, second) if dayfirst else (second, first)
-    if len(year) == 2:
-        year = ("19" if int(year) >= 69 else "20") + year
     # Left alone, pandas would swap an impossible month with the day.
     return f"{year}-{month:0>2}-{day:0>2}{time}" if int(month) <= 12 else None
 
 
 def to_dates(texts: pd.Series, dayfirst: bool | None = None) -> pd.Series:
     """Dates from text, NaT where there is none. Times with an offset come back in UTC."""
-    codes, distinct = pd.factorize(texts)
+    codes, written = pd.factorize(texts)
+    distinct = list(map(_with_century, written))
 
     def parse(order: bool) -> pd.Series:
         spelled = pd.Series([_year_first(text, order) for text in distinct], dtype=object)
@@ -73,6 +85,11 @@ def to_dates(texts: pd.Series, dayfirst: bool | None = None) -> pd.Series:
                 f"{cell(texts, differ)}, which could be day first or month first. "
                 "Say which with zoo.read(path, dayfirst=True) or dayfirst=False."
             )
+    if (doubtful := (written != distinct)[codes] & (dates.dt.year >= 2040)).any():
+        notify(
+            f"{cell(texts, doubtful)}, which is taken to be in {dates[doubtful].iloc[0].year}. "
+            "If it is a century earlier, write the years with four digits."
+        )
     return dates if any(map(_ZONED.search, distinct)) else dates.dt.tz_localize(None)
 
 

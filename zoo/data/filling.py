@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zoo.data.cells import changed, without_gaps
 from zoo.data.folders import LabelledImages
 from zoo.data.images import Images
 from zoo.data.messages import LINE
@@ -20,6 +21,9 @@ from zoo.data.table import Table
 def rows_of(codec: Codec, data: Any) -> Any:
     """The data as an array or a frame, read once, with a file's unused columns as written."""
     data = native(data, codec.as_text) if isinstance(codec, Table) else native(data)
+    if isinstance(codec, Table) and isinstance(data, pd.DataFrame) and data.index.name == LINE:
+        used = find(codec.names, list(data.columns))
+        data = changed(data, [name for name in data.columns if name not in used], without_gaps)
     if isinstance(data, pd.Series) and data.index.inferred_type == "string":
         return pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
     return data.images if isinstance(data, LabelledImages) else data

@@ -38,7 +38,7 @@ def _pixels(path: Path, size: tuple[int, int] | None) -> np.ndarray:
             paper = Image.new("RGBA", image.size, "white")
             image = Image.alpha_composite(paper, image.convert("RGBA"))
         image = image.convert(mode)
-    return np.asarray(image.resize(size[::-1]) if size else image)
+    return np.asarray(image.resize((size[1], size[0])) if size else image)
 
 
 def read_images(path: Path, size: tuple[int, int] | None) -> np.ndarray | LabelledImages:

@@ -26,7 +26,7 @@ def _regularity(text: str, sep: str) -> float:
 def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, str]:
     """The rows of a CSV or TSV file, and the separator that they were split at."""
     try:
-        text = path.read_text(encoding=encoding or "utf-8-sig")
+        text = path.read_text(encoding=encoding or "utf-8").removeprefix("\ufeff")
     except (UnicodeError, LookupError) as error:
         raise DataError(
             f"{path} is not {encoding or 'UTF-8'} text ({error}). Save it as UTF-8, or name its "
@@ -39,8 +39,6 @@ def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, 
     sep = sep or max(
         "\t;,|", key=lambda mark: (r := _regularity(text, mark), not r and mark == ",")
     )
-    if len(sep) != 1:
-        raise DataError(f"sep must be one character, not {sep!r}.")
     reader = csv.reader(io.StringIO(text), delimiter=sep, skipinitialspace=True, strict=True)
     grid, line = {}, 1
     try:
@@ -48,7 +46,9 @@ def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, 
             grid[line], line = row, reader.line_num + 1
     except csv.Error as error:
         raise DataError(f"{path}, line {line}: {error}. Check its quotation marks.") from error
-    return {n: row for n, row in grid.items() if row and not row[0].startswith("```")}, sep
+    lines = [n for n, row in grid.items() if row]
+    fences = {n for n in lines[:1] + lines[-1:] if re.fullmatch(r"```\w*", sep.join(grid[n]))}
+    return {n: grid[n] for n in lines if n not in fences}, sep
 
 
 def _text(cell: Any) -> str:

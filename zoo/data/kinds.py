@@ -5,7 +5,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from zoo.data.cells import present
+from zoo.data.cells import STYLE, present
 from zoo.data.column import Column, Kind
 from zoo.data.converting import convert, counts, floats, natural
 from zoo.data.dates import is_date, spelled_out, to_dates
@@ -49,6 +49,8 @@ def _kind(series: pd.Series, outcome: bool) -> Kind:
     if series.dtype.kind in "iufmM":
         return "date" if series.dtype.kind == "M" else "number"
     if series.dtype.kind == "b" or isinstance(series.dtype, pd.CategoricalDtype):
+        return "category"
+    if series.name in series.attrs.get(STYLE, {}).get("labels", ()):
         return "category"
     texts = present(series)
     distinct = texts.drop_duplicates()

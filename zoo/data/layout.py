@@ -8,7 +8,7 @@ import pandas as pd
 
 from zoo.data.grids import Grid
 from zoo.data.messages import LINE, notify
-from zoo.data.numerals import is_number
+from zoo.data.numerals import UNIT, is_number
 from zoo.data.spelling import tidy, unescape
 from zoo.errors import DataError
 
@@ -50,7 +50,7 @@ def _header_line(grid: Grid) -> int:
 
 def _ends_in_totals(rows: list[list[str]]) -> bool:
     last = [text.strip() for text in rows[-1]]
-    words = [at for at in _filled(last) if not is_number(last[at])]
+    words = [at for at in _filled(last) if not is_number(UNIT.sub("", last[at]).strip())]
     if len(rows) < 3 or len(words) != 1 or len(_filled(last)) < 2:
         return False
     at = words[0]
@@ -76,6 +76,8 @@ def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.Da
         notify(f"Left out line {lines[-1]}, which looks like totals. footer=0 keeps it.")
         footer = 1
     lines = lines[: max(len(lines) - (footer or 0), 0)]
+    if footer and lines and _ends_in_totals([grid[n] for n in lines]):
+        notify(f"Kept line {lines[-1]}, which looks like totals. footer={footer + 1} skips it.")
     if not lines:
         raise DataError("The table is empty: it has column names but no rows.")
     names = grid[start] if start else [f"x{at}" for at in range(len(grid[lines[0]]))]
@@ -85,7 +87,7 @@ def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.Da
         if len(row) != width:
             if len(row) < needed or _filled(row[width:]):
                 raise DataError(
-                    f"Line {n} has {len(row)} cells where the header has {width}. Quote cells "
+                    f"Line {n} has {len(row)} cell(s) where the header has {width}. Quote cells "
                     "that hold the separator, or give the right sep=, header= (its "
                     "line) or footer= (rows to skip at the end)."
                 )

@@ -25,7 +25,7 @@ _PLAIN = {
 # Accountants' negatives. Without a mark, "(1)" and "2-" are more likely labels.
 _OWED = re.compile(r"^\((\d+[.,][\d.,]+)\)$|^(\d+[.,][\d.,]+)-$")
 _DIGITS = str.maketrans("", "", "-+.0123456789eE")
-_UNIT = re.compile(r"[$€£¥₹%]")
+UNIT = re.compile(r"[$€£¥₹%]")
 
 
 def _normal(text: str) -> str:
@@ -60,7 +60,7 @@ def readings(texts: pd.Series) -> dict[str, np.ndarray]:
                 return {".": plain, ",": plain}
             if not all(_GRAMMARS[","].fullmatch(text) for text in cells):
                 return {".": plain}
-    units = set(_UNIT.findall(joined))
+    units = set(UNIT.findall(joined))
     if len(units) == 1 and joined.count(unit := units.pop()) == len(cells):
         cells = [text.replace(unit, "", 1).strip() for text in cells]
     distinct = set(cells)
@@ -94,9 +94,9 @@ def choose(texts: pd.Series, found: dict[str, np.ndarray], decimal: str | None) 
     return point
 
 
-def to_numbers(texts: pd.Series) -> np.ndarray:
-    """Numbers from text with no file around it: a point is a decimal point, as in Python."""
-    return choose(texts, readings(texts), None if "," in "".join(texts.tolist()) else ".")
+def usual_mark(texts: pd.Series) -> str | None:
+    """With no comma in sight, a point is a decimal point, as in Python."""
+    return None if "," in "".join(texts.tolist()) else "."
 
 
 def is_code(texts: pd.Series) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from zoo.data.cells import declared_labels
+from zoo.data.cells import changed, declared_labels
 from zoo.data.column import Kind
 from zoo.data.describing import describe_outcomes, describe_table, settle_outcomes
 from zoo.data.folders import LabelledImages
@@ -53,10 +53,15 @@ def prepare(
             y, classes = data.labels, classes is not False
         data = data.images
     if y is None and not targets and not latent:
-        raise DataError("There is no outcome to learn. Give y (values) or target (column names).")
+        raise DataError(
+            "There is no outcome to learn. Name its column with `target`, or give its values as y."
+        )
     pictured = is_images(data)
     if pictured and (targets or dropped):
-        raise DataError("Images have no columns for target or drop to name. Give labels as y.")
+        raise DataError(
+            "Images have no columns for `target` or `drop` to name. For an outcome, keep each "
+            "class in its own folder, or give its values as y."
+        )
     if not pictured and len(data.shape) == 2 and data.shape[1] > MOST_COLUMNS:
         raise DataError(
             f"The data has {data.shape[1]:,} columns and the limit is {MOST_COLUMNS:,}. "
@@ -66,14 +71,18 @@ def prepare(
     _check_size(x)
     names = [] if pictured else list(x.columns)
     if not pictured and x.index.name == LINE:
-        x = x.assign(**{n: declared_labels(x[n]) for n in names if fold(n) in labelled})
+        x = changed(x, [name for name in names if fold(name) in labelled], declared_labels)
     targets = list(dict.fromkeys(columns_named(targets, names, data, "named as the target")))
-    dropped = [n for n in columns_named(dropped, names, data, "named in drop") if n not in targets]
+    dropped = [
+        n for n in columns_named(dropped, names, data, "named in `drop`") if n not in targets
+    ]
     given = data if y is None else native(y)
     out = x[targets] if targets else None if y is None else _outcomes(given, data)
     known = names + (list(out.columns) if isinstance(out, pd.DataFrame) else [])
     kinds = dict(
-        zip(columns_named(declared, known, data, "named in types"), declared.values(), strict=True)
+        zip(
+            columns_named(declared, known, data, "named in `types`"), declared.values(), strict=True
+        )
     )
 
     outcomes: Codec | None = None
@@ -112,9 +121,13 @@ def prepare(
 
 
 def checked_kinds(types: Mapping[Any, Any]) -> dict[Any, Kind]:
+    if not isinstance(types, Mapping):
+        raise DataError(f'types must be a dict such as {{"zip": "category"}}, not {types!r}.')
     for name, kind in types.items():
         if kind not in get_args(Kind):
-            raise DataError(f"types[{name!r}] is {kind!r}. Use 'number', 'category' or 'date'.")
+            raise DataError(
+                f"`types` makes {name!r} a {kind!r}. Use 'number', 'category' or 'date'."
+            )
     return dict(types)
 
 

@@ -2,8 +2,10 @@
 
 import os
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 from xml.etree.ElementTree import ParseError
@@ -17,12 +19,23 @@ from zoo.data.folders import SUFFIXES, LabelledImages, read_images
 from zoo.data.grids import sheet_grid, text_grid
 from zoo.data.layout import table_in
 from zoo.data.messages import LINE, listing
-from zoo.data.spelling import fold, require
+from zoo.data.spelling import require
 from zoo.errors import DataError
 
 Loaded = pd.DataFrame | np.ndarray | LabelledImages
 PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A path with options of `read`. It is read later, when its columns' uses are known."""
+
+    path: str | os.PathLike[str]
+    options: Mapping[str, Any]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
 
 
 def read(
@@ -53,31 +66,16 @@ def read(
         header: The line with the column names, counting from 1, or False if there is none.
         footer: How many rows to skip at the end.
         missing: More spellings of a gap, such as "unknown" or -999.
-        text: Columns to keep as written, in which only an empty cell is a gap.
+        text: Columns of labels to keep as written, in which only an empty cell is a gap.
         sheet: The name of an Excel worksheet.
         key: The array to take from an .npz file.
         size: The (height, width) to resize images to.
     """
-    if decimal not in (None, ".", ","):
-        raise DataError(f'decimal must be "." or ",", not {decimal!r}.')
-    kept = several(text)
-    folded = set(map(fold, kept))
-    data = load(
-        path,
-        lambda name: fold(name) in folded,
-        sep=sep,
-        encoding=encoding,
-        header=header,
-        footer=footer,
-        sheet=sheet,
-        key=key,
-        size=size,
-        decimal=decimal,
-        dayfirst=dayfirst,
-        missing=[str(gap) for gap in several(missing)],
-    )
+    options = {"sep": sep, "decimal": decimal, "dayfirst": dayfirst, "encoding": encoding}
+    places = {"header": header, "footer": footer, "sheet": sheet, "key": key, "size": size}
+    lists = {"missing": several(missing), "text": several(text)}
+    data = load(Configured(path, options | places | lists), lambda name: False)
     if isinstance(data, pd.DataFrame) and data.index.name == LINE:
-        require(kept, list(data.columns), "named in text=")
         return data.reset_index(drop=True)
     return data
 
@@ -94,11 +92,34 @@ def check_names(names: Iterable[str]) -> None:
         raise DataError(f"Duplicate column names: {listing(repeated)}. Give each its own name.")
 
 
-def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool], **options: Any) -> Loaded:
+def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool]) -> Loaded:
     """`read`, with rows indexed by line number and the `verbatim` columns left as text."""
     path = Path(source).expanduser()
+    options = source.options if isinstance(source, Configured) else {}
     with reading(path):
-        return _load(path, verbatim, options)
+        return _load(path, verbatim, _checked(options))
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were set."""
+
+    def counts(value: Any, least: int) -> bool:
+        return isinstance(value, Integral) and int(value) >= least
+
+    rules: dict[str, tuple[Callable[[Any], bool], str]] = {
+        "sep": (lambda v: isinstance(v, str) and len(v) == 1, "one character"),
+        "decimal": (lambda v: v in (".", ","), '"." or ","'),
+        "dayfirst": (lambda v: v in (True, False), "True or False"),
+        # To pandas 0 is the first line, so it must not pass for False.
+        "header": (lambda v: v is False or counts(v, 1), "a line's number, counting from 1"),
+        "footer": (lambda v: counts(v, 0), "a number of rows"),
+        "size": (lambda v: [counts(n, 1) for n in several(v)] == [True] * 2, "a height and width"),
+    }
+    given = {name: value for name, value in options.items() if several(value)}
+    for name, (valid, expected) in rules.items():
+        if name in given and not valid(given[name]):
+            raise DataError(f"{name} must be {expected}, not {given[name]!r}.")
+    return given
 
 
 @contextmanager
@@ -119,12 +140,12 @@ def reading(path: Path) -> Iterator[None]:
 
 def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) -> Loaded:
     def taking(*names: str) -> list[Any]:
-        given = [name for name, value in options.items() if value not in (None, [])]
-        if unused := [name for name in given if name not in names]:
+        if unused := [name for name in options if name not in names]:
             raise DataError(f"The option {unused[0]}= does not apply to {path}. Leave it out.")
         return [options.get(name) for name in names]
 
-    suffix, common = path.suffix.lower(), ("header", "footer", "decimal", "dayfirst", "missing")
+    suffix = path.suffix.lower()
+    common = ("header", "footer", "text", "missing", "decimal", "dayfirst")
     if suffix in SUFFIXES or (path.is_dir() and suffix not in PARQUET):
         return read_images(path, *taking("size"))
     if suffix in (".npy", ".npz"):
@@ -133,10 +154,10 @@ def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) 
         taking()
         return pd.read_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
-        sheet, header, footer, *style = taking("sheet", *common)
+        sheet, header, footer, text, missing, *style = taking("sheet", *common)
         grid, sep = sheet_grid(path, sheet), None
     elif suffix in _TEXT or options.get("sep"):
-        sep, encoding, header, footer, *style = taking("sep", "encoding", *common)
+        sep, encoding, header, footer, text, missing, *style = taking("sep", "encoding", *common)
         grid, sep = text_grid(path, sep, encoding)
     else:
         raise DataError(
@@ -145,7 +166,8 @@ def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) 
         )
     frame = table_in(grid, header, footer)
     check_names(frame.columns)
-    return typed(frame, verbatim, sep, *style)
+    labels = require(several(text), list(frame.columns), "named in `text`")
+    return typed(frame, verbatim, labels, list(map(str, several(missing))), sep, *style)
 
 
 def _array(path: Path, key: str | None) -> np.ndarray:

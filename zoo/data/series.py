@@ -107,6 +107,7 @@ def prepare_series(
         raise DataError("Give the outcome as y or as target, not both.")
     types = checked_kinds(types or {})
     as_text = {fold(name) for name, kind in types.items() if kind == "category"}
+    as_text |= set(map(fold, several(drop))) - set(map(fold, several(target)))
     pairs: list[tuple[Any, Any]] = [
         (None if table is None else native(table, lambda name: fold(name) in as_text), own)
         for table, own in paired(data, y)
@@ -116,7 +117,7 @@ def prepare_series(
     whole = _joined([native(table) for table, _ in pairs], "x")
     frame = named(whole, "x")
     names = list(frame.columns)
-    dropped = columns_named(several(drop), names, whole, "named in drop")
+    dropped = columns_named(several(drop), names, whole, "named in `drop`")
     targets = list(
         dict.fromkeys(columns_named(several(target), names, whole, "named as the target"))
     )
@@ -133,7 +134,9 @@ def prepare_series(
     check_long_enough([len(np.atleast_1d(rows)) for rows, _ in pairs], lags)
     declared = dict(
         zip(
-            columns_named(types, list(dict.fromkeys([*names, *outcomes])), whole, "named in types"),
+            columns_named(
+                types, list(dict.fromkeys([*names, *outcomes])), whole, "named in `types`"
+            ),
             types.values(),
             strict=True,
         )

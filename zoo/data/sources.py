@@ -71,8 +71,10 @@ def native(data: Any, verbatim: Callable[[str], bool] = lambda name: False) -> A
         case "scipy":
             data = data.toarray()
         case "polars":
-            data = data.collect() if type(data).__name__ == "LazyFrame" else data
-            if type(data).__name__ == "Series":
+            import polars
+
+            data = data.collect() if isinstance(data, polars.LazyFrame) else data
+            if isinstance(data, polars.Series):
                 return _from_polars(data)
             return pd.DataFrame({column.name: _from_polars(column) for column in data})
     return _array(data)
@@ -89,6 +91,10 @@ def _array(data: Any) -> Data:
     if np.ma.is_masked(data):
         return np.where(np.ma.getmaskarray(data), np.nan if is_numeric(array) else None, array)  # type: ignore[arg-type]
     return array
+
+
+def is_frame(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame) or _library(data) == "polars"
 
 
 def is_numeric(data: Any) -> bool:

@@ -22,6 +22,7 @@ GAPS = frozenset(
 )
 # Among numbers and dates these are gaps too, but among labels "None" and "-" are answers.
 _BLANKS = {gap.lower() for gap in GAPS} | {"none", "missing", "n.a.", "-", "--", "–", "—", "."}
+_NEGATIVE = re.compile(r"-(\d*[.,]?\d+([eE][-+]?\d+)?)?")  # A number or a dash is no formula.
 
 
 def tidy(text: str) -> str:
@@ -49,8 +50,8 @@ def is_blank(text: str) -> bool:
 def escape(text: str) -> str:
     """Put an apostrophe before what would be taken for a formula or a gap."""
     bare = text.lstrip("'")
-    risky = bare.lstrip().startswith(("=", "+", "-", "@")) or (bare and bare in GAPS)
-    return f"'{text}" if risky else text
+    formula = bare.lstrip().startswith(("=", "+", "-", "@")) and not _NEGATIVE.fullmatch(bare)
+    return f"'{text}" if formula or (bare and bare in GAPS) else text
 
 
 def unescape(text: str) -> str:

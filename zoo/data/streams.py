@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zoo.data.reading import PARQUET, reading
+from zoo.data.reading import PARQUET, Configured, reading
 from zoo.data.sources import native
 from zoo.errors import DataError
 
@@ -34,9 +34,8 @@ class Held:
         rows = np.array(data[start:stop])
         # Pages that were read count as this process's memory until they are handed back. Those
         # of a copy-on-write map may hold the user's changes.
-        mapped = getattr(data, "_mmap", None)
-        if hasattr(mapped, "madvise") and data.mode != "c":  # type: ignore[attr-defined]
-            mapped.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
+        if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and os.name == "posix":
+            data._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
         return native(rows)
 
     def chunks(self, span: slice, size: int) -> Iterator[tuple[int, Any]]:
@@ -117,7 +116,7 @@ def large(data: Any) -> Held | Parquet | None:
     source: Held | Parquet | None = None
     if isinstance(data, np.memmap):
         source = Held(data)
-    elif isinstance(data, str | os.PathLike):
+    elif isinstance(data, str | os.PathLike) and not isinstance(data, Configured):
         path = Path(data).expanduser()
         if path.suffix.lower() in PARQUET:
             source = Parquet(path)

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 from typing import IO, Any
 
@@ -9,9 +10,19 @@ import pandas as pd
 
 from zoo.data.spelling import escape
 from zoo.errors import DataError
-from zoo.files import replacing
+from zoo.files import check_writable, replacing
 
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
+_WRITERS = {".csv": "pandas", ".tsv": "pandas", ".parquet": "pyarrow", ".xlsx": "openpyxl"}
+
+
+def check_table_path(path: str | os.PathLike[str]) -> None:
+    """Refuse a destination that `write_table` could not fill."""
+    check_writable(path)
+    if (suffix := Path(path).suffix.lower()) not in _WRITERS:
+        raise DataError(f"Cannot write a table to {path}. Use .csv, .tsv, .parquet or .xlsx.")
+    if not find_spec(_WRITERS[suffix]):
+        raise DataError(f"To write {path}, pip install 'pyro-zoo[files]'.")
 
 
 def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> None:
@@ -22,9 +33,8 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> Non
         _delimited(frame, getattr(sys.stdout, "buffer", sys.stdout), ",")
         sys.stdout.flush()
         return
+    check_table_path(path)
     suffix = Path(path).suffix.lower()
-    if suffix not in (".csv", ".tsv", ".parquet", ".xlsx"):
-        raise DataError(f"Cannot write a table to {path}. Use .csv, .tsv, .parquet or .xlsx.")
     try:
         with replacing(path) as scratch:
             if suffix == ".parquet":
@@ -33,8 +43,6 @@ def write_table(frame: pd.DataFrame, path: str | os.PathLike[str] | None) -> Non
                 _workbook(frame, scratch)
             else:
                 _delimited(frame, scratch, "," if suffix == ".csv" else "\t")
-    except ImportError as error:
-        raise DataError(f"To write {path}, pip install 'pyro-zoo[files]'.") from error
     except OSError as error:
         raise DataError(f"Cannot write {path}: {error.strerror or error}.") from error
 
