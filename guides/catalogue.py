@@ -3,6 +3,7 @@
 import difflib
 import inspect
 import math
+import reprlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -118,7 +119,7 @@ class Choice:
         if not (isinstance(family, type) and issubclass(family, PyroModule)):
             raise ValueError(
                 f"A guide is a name, a guide class (a PyroModule that takes the model) or a "
-                f"functools.partial of one with keyword options, not {guide!r}."
+                f"functools.partial of one with keyword options, not {reprlib.repr(guide)}."
             )
         plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in options.items()}
         chosen = cls(_STAND_INS.get(family, family), plain)

@@ -3,6 +3,7 @@
 import copy
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -11,6 +12,7 @@ import pytest
 import torch
 from pyro.infer import autoguide
 
+import guides
 import zoo
 from tests.problems import brief, curved, line
 
@@ -103,11 +105,18 @@ def test_dropout_on_a_linear_model_says_that_it_has_nothing_to_drop():
         (lambda: zoo.BNN(prior="cauchy"), "normal, laplace"),
         (lambda: zoo.BNN(hidden=(0,)), "hidden must be"),
         (lambda: zoo.BNN(noise=-1), "noise must be"),
+        (lambda: brief(zoo.BNN(), X, Y), "A guide is a name"),
+        (lambda: brief(zoo.BNN(), partial(guides.BernoulliDropout, p=2), X, Y), "p is the chance"),
+        (lambda: brief(zoo.BNN(), "auto", X, Y, standardize="no"), "standardize must be"),
+        (lambda: brief(zoo.BNN(convolutional=True), "auto", X, Y), "needs images"),
+        (lambda: zoo.BNN(network=torch.nn.Linear(2, 1), layers=2), "layers must be"),
+        (lambda: zoo.BNN(network=torch.nn.Linear(2, 1), pretrained="no"), "pretrained must be"),
+        (lambda: zoo.BNN().build(X, Y), "takes tensors"),
         (lambda: zoo.VAE(latent=0), "latent must be"),
     ],
 )
 def test_bad_input_is_named(call, message):
-    with pytest.raises(ValueError, match=message):
+    with pytest.raises(zoo.DataError, match=message):
         call()
 
 

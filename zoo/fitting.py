@@ -1,8 +1,8 @@
 """`zoo.fit`."""
 
 import os
-from collections.abc import Iterable, Mapping
-from contextlib import ExitStack
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
@@ -30,10 +30,11 @@ from zoo.inference.run import Run
 from zoo.inference.tails import TailTuner
 from zoo.inference.tuning import Plan, Result, Tuner, train
 from zoo.models import RecurrentGP
-from zoo.models.recipe import Recipe, require
+from zoo.models.recipe import Recipe, require, require_flag
 from zoo.results import sequence
 from zoo.results.loading import fit_of
 from zoo.results.record import Record
+from zoo.results.settings import of_training
 from zoo.results.verdicts import convergence, examined
 from zoo.streaming import Rows, Stream
 
@@ -95,12 +96,16 @@ def fit(
     if checkpoint is not None and ranks.rank == 0:
         require("checkpoint", checkpoint, isinstance(checkpoint, str | os.PathLike), "a path")
         check_writable(checkpoint)
+    require_flag("standardize", standardize)
+    require_flag("progress", progress)
+    name = guide if isinstance(guide, str) else None
     reading = {"target": target, "drop": drop, "types": types, "standardize": standardize}
-    if guide == "nuts":
+    if name == "nuts":
         if checkpoint is not None or ranks.size > 1:
             raise DataError("nuts runs in one process, with no checkpoint. For those, use a guide.")
         return fit_of(sampling.sample(model, data, y, options, progress, **reading))
-    choice = Choice.of(model.guide if guide == "auto" else guide)
+    with _as_bad_input():
+        choice = Choice.of(model.guide if name == "auto" else guide)
     with ExitStack() as closing:
         with isolated(seed):
             if isinstance(model, RecurrentGP):
@@ -129,7 +134,7 @@ def fit(
                 pairs,
                 *pairs[0].model.as_rows(rows.x, rows.y),
                 batch_size=options.rows_per_step(pairs[0].model),
-                path=options.path(plan, len(pairs)),
+                path=options.path(plan, pairs),
                 seed=seed,
                 bar=bar,
                 spool=rows.spool,
@@ -139,9 +144,20 @@ def fit(
             tuner = partial(TailTuner, rows.x, rows.y) if rows.layout.lengths else Tuner
             result = train(run, plan, saved, tuner)
     _complete(run, result)
-    settings = _settings(blueprint, run, plan, result)
+    settings = of_training(blueprint, run, plan, result)
     settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
     return _judged(rows, blueprint, run, settings, result)
+
+
+@contextmanager
+def _as_bad_input() -> Iterator[None]:
+    """`guides` does not know `DataError`, and refuses its options with a `ValueError`."""
+    try:
+        yield
+    except DataError:
+        raise
+    except ValueError as error:
+        raise DataError(str(error)) from error
 
 
 def _build(blueprint: Blueprint, options: Options, rows: Rows) -> list[Pair]:
@@ -149,7 +165,7 @@ def _build(blueprint: Blueprint, options: Options, rows: Rows) -> list[Pair]:
         f"The model needs over {MEMORY_LIMIT // 2**30} GB of memory to train, which is the limit. "
         "Use smaller layers, fewer members or fewer columns."
     )
-    with Allowance(MEMORY_LIMIT // 8, refusal):
+    with _as_bad_input(), Allowance(MEMORY_LIMIT // 8, refusal):
         pairs = blueprint.build(range(1))
     members = options.member_count(blueprint, pairs[0])
     if members * sum(p.numel() for p in pairs[0].parameters()) > MOST_PARAMETERS:
@@ -212,27 +228,3 @@ def _judged(
     record = Record(rows.schema, blueprint, members, settings, history, verdict, [], data)
     examine = sequence.examined if rows.layout.lengths else examined
     return fit_of(examine(record, result.evidence))
-
-
-def _settings(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:
-    families, rows = blueprint.layout.families, blueprint.layout.rows
-    own = {"network", "encoder", "decoder", *blueprint.recipe.modules()}
-    settings = {k: v for k, v in blueprint.recipe.options().items() if k not in own}
-    settings |= {name: float(f"{value:.7g}") for name, value in run.dials.items()}
-    if not blueprint.recipe.is_latent:
-        del settings["beta"]
-    return settings | {
-        "guide": blueprint.choice.name,
-        "likelihood": families[0] if len(set(families)) == 1 else families,
-        "members": len(run.pairs),
-        "steps": run.steps,
-        "batch_size": run.batch_size,
-        "lr": plan.lr * run.slowdown,
-        "validation": plan.held_out / rows,
-        "recalibrated": bool(
-            ((result.correction.widen != 1) | (result.correction.extra != 0)).any()
-        ),
-        "device": str(run.device),
-        "compile": run.path == "compiled",
-        "interrupted": result.interrupted,
-    }

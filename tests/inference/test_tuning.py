@@ -3,12 +3,16 @@
 from functools import partial
 
 import numpy as np
+import pyro
 import pytest
+import torch
 
 import guides
 import zoo
 from tests.problems import brief, curved, fit, line
+from zoo.inference.defaults import Options
 from zoo.inference.pilot import choose_likelihood
+from zoo.inference.tuning import Plan
 
 
 def test_default_intervals_on_a_line_cover_and_widen_away_from_the_data():
@@ -106,6 +110,7 @@ def test_a_rounded_outcome_cannot_get_a_spike():
     assert result.predict(x).aleatoric_std.min() >= 0.999 * 10 / 12**0.5
 
 
+@pytest.mark.slow
 def test_noise_that_grows_in_the_last_stage_is_not_widened_again():
     def noisy(rows, seed):
         rng = np.random.default_rng(seed)
@@ -116,3 +121,30 @@ def test_noise_that_grows_in_the_last_stage_is_not_widened_again():
     result = fit(zoo.BNN(hidden=(16,)), "auto", *noisy(220, 2), members=1, steps=1500, seed=2)
     assert result.settings["recalibrated"]
     assert result.evaluate(*noisy(1000, 99), draws=48)["coverage_90"] < 0.96
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("guide", ["mean-field", "dropout"])
+def test_a_few_labelled_images_are_not_flattened_by_the_prior(guide):
+    images, labels = zoo.datasets.digits()
+    result = fit(zoo.BNN(), guide, images[:25], labels[:25], steps=250)
+    assert result.evaluate(images[500:700], labels[500:700], draws=8)["accuracy"] > 0.5
+    assert (result.settings["hidden"], result.settings["convolutional"]) == ((128,), True)
+
+
+def test_a_learned_prior_scale_is_reported_and_a_given_rate_is_kept_exactly():
+    result = brief(zoo.BNN(hidden=()), "auto", *line())
+    prior = pyro.poutine.trace(result.model.global_model).get_trace().nodes["layer0.weight"]["fn"]
+    assert result.settings["prior_scale"] == pytest.approx(prior.stddev.item()) != 1
+    guide = partial(guides.BernoulliDropout, p=1 / 3)
+    assert brief(zoo.BNN(hidden=(4,)), guide, *line(), steps=1).settings["p"] == 1 / 3
+
+
+@pytest.mark.parametrize(
+    ("steps", "weights", "path"),
+    [(2400, 1500, "compiled"), (2400, 100, "traced"), (900, 3000, "traced"), (5000, 1, "compiled")],
+)
+def test_a_large_model_is_compiled_for_fewer_steps(steps, weights, path):
+    options = Options(steps, None, None, "auto", 1, 0, 0, "cpu", "auto")
+    plan = Plan({}, [], steps, steps, 0.01, 0, 0)
+    assert options.path(plan, [torch.nn.Linear(weights, 1000, device="meta")]) == path

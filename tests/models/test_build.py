@@ -54,3 +54,22 @@ def test_batch_norm_tracks_its_statistics():
     model = zoo.BNN(network=nn.Sequential(nn.BatchNorm1d(2), nn.Linear(2, 1))).build(x, y)
     model(x, y)
     torch.testing.assert_close(model.network.module[0].running_mean, 0.1 * x.mean(0))
+
+
+def test_three_classes_are_not_quietly_taken_for_the_bernoulli_asked_for():
+    with pytest.raises(zoo.DataError, match="bernoulli likelihood needs"):
+        zoo.BNN(likelihood="bernoulli").build(torch.randn(9, 2), torch.arange(9) % 3)
+
+
+def test_a_vae_knows_images_and_gives_all_their_pixels_one_likelihood():
+    grey = torch.rand(9, 6, 6) * (torch.arange(6) > 0)
+    model = zoo.VAE(convolutional=True).build(grey)
+    assert model.layout.image == (1, 6, 6) and set(model.layout.families) == {"normal"}
+    assert Trace_ELBO().differentiable_loss(model, guides.build("map", model), grey).isfinite()
+    assert set(zoo.VAE().build(grey.round()).layout.families) == {"bernoulli"}
+
+
+def test_fixed_log_normal_noise_is_in_the_outcome_s_units():
+    x, y = torch.randn(50, 1), 100 * (0.1 * torch.randn(50)).exp()
+    model = zoo.BNN(likelihood="log-normal", noise=2.0).build(x, y)
+    assert model.likelihood(torch.zeros(1, 1)).variance.sqrt() == pytest.approx(2.0, rel=0.01)

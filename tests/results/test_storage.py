@@ -67,11 +67,12 @@ def test_a_guide_of_the_user_s_own_is_passed_to_load(tmp_path):
     np.testing.assert_array_equal(loaded.predict(x).std, result.predict(x).std)
 
 
-def edited(content, drop=None, **changes):
-    """With a checksum that matches, as a faulty or hostile writer would leave it."""
+def edited(content, drop=None, put=(), **changes):
+    """With a checksum that matches, as a faulty writer would leave it."""
     description, tensors = archive.unpack("saved fit", content, "")
     for key, value in changes.items():
         description[key] = description[key] | value if isinstance(value, dict) else value
+    tensors.update(put)
     return archive.pack("saved fit", description, {k: v for k, v in tensors.items() if k != drop})
 
 
@@ -96,6 +97,14 @@ def with_a_flipped_bit(content):
         (partial(edited, options={"hidden": [90_000, 90_000]}), "damaged"),
         (partial(edited, layout={"inputs": [90_000, 90_000]}), "declares sizes"),
         (partial(edited, drop="member1/guide.drop_probability"), "damaged"),
+        (partial(edited, drop="history/loss"), "damaged"),
+        (partial(edited, put={"history/kl": torch.zeros(2)}), "damaged"),
+        (partial(edited, put={"summary/axes": torch.zeros(2, 9)}), "damaged"),
+        (
+            partial(edited, put={"data/x": torch.zeros(2, 9), "data/y": torch.zeros(2, 1)}),
+            "damaged",
+        ),
+        (partial(edited, options={"added_later": 1}), "newer pyro-zoo"),
     ],
 )
 def test_a_file_that_is_not_a_whole_fit_is_refused(result, tmp_path, spoil, message):

@@ -1,5 +1,6 @@
 """The training options, and how each "auto" is settled from the size of the job."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -11,7 +12,7 @@ from zoo.errors import DataError
 from zoo.inference.pair import Blueprint, Pair
 from zoo.inference.tuning import Plan, Rung
 from zoo.models.program import Program
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import is_positive, require, require_flag
 
 # Each runs from the weakest regulariser to the strongest.
 KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
@@ -20,11 +21,15 @@ PRIOR_SCALES = (5.0, 2.5, 1.2, 0.6)
 BALANCE = 0.5
 # Where nothing is tuned. At 1, either would prune most hidden units on a small table.
 UNTUNED_KL_WEIGHT, UNTUNED_PRIOR_SCALE = 0.2, 3.0
+MOST_KL_PER_LABEL = 4.0
+"""The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
 
 FEWEST_ROWS_TO_HOLD_OUT = 30
 FEWEST_STEPS_TO_TUNE = 500
 FEWEST_STEPS_TO_COMPILE = 5000
 FEWEST_STEPS_TO_TRACE = 200
+# Compiling halves the step of a large model, which repays it in fewer steps.
+FEWEST_HEAVY_STEPS, LEAST_WORK_TO_COMPILE = 1000, 2e9
 
 
 @dataclass(frozen=True)
@@ -55,10 +60,13 @@ class Options:
         share, seed = self.validation, self.seed
         valid = share == "auto" or (isinstance(share, Real) and 0 <= float(share) < 1)
         require("validation", share, valid, "a share of the rows from 0 to below 1, or 'auto'")
-        require("seed", seed, isinstance(seed, Integral) and 0 <= seed < 2**63, "a whole number")
         require(
-            "compile", self.compile, self.compile in (True, False, "auto"), "True, False or 'auto'"
+            "seed",
+            seed,
+            isinstance(seed, Integral) and 0 <= seed < 2**63,
+            "a whole number from 0 up",
         )
+        require_flag("compile", self.compile, "auto")
 
     def where(self) -> torch.device:
         try:
@@ -96,8 +104,7 @@ class Options:
             stage = min(max(15 * epoch, 500), 6000)
         elif model.network.vectorised:
             # The cheaper a step, the more of them a stage may take.
-            size = len(pairs) * sum(parameter.numel() for parameter in first.parameters())
-            stage = min(max(150 * epoch, 600), max(3000, 20_000_000 / size), 12_000)
+            stage = min(max(150 * epoch, 600), max(3000, 20_000_000 / _size(pairs)), 12_000)
         else:
             stage = min(max(4 * epoch, 300), 2000)
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
@@ -105,9 +112,9 @@ class Options:
         if habits.kl_weights and blueprint.choice.entry.has_density:
             start["kl_weight"] = habits.kl_weights[0 if _is_deep(model) else -1]
         elif _is_deep(model) and blueprint.choice.entry.has_density:
-            start["kl_weight"] = UNTUNED_KL_WEIGHT
+            start["kl_weight"] = min(UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / _crowding(model))
         elif _is_deep(model) and blueprint.recipe.open_prior:
-            start["prior_scale"] = UNTUNED_PRIOR_SCALE
+            start["prior_scale"] = max(UNTUNED_PRIOR_SCALE, _widest_prior(model))
         if not isinstance(self.kl_weight, str):
             start["kl_weight"] = float(self.kl_weight)
         for first_rung, *others in self._ladders(blueprint, first) if tuned else ():
@@ -135,15 +142,37 @@ class Options:
         if "p" in dials and "p" not in choice.options and first.shared.masked_axes:
             yield [balanced({"p": p}, BALANCE) for p in DROP_RATES]
         if not choice.entry.has_density and blueprint.recipe.open_prior:
-            yield [{"prior_scale": scale} for scale in PRIOR_SCALES]
+            widest = _widest_prior(first.model)
+            scales = (widest, *PRIOR_SCALES) if widest > 2 * PRIOR_SCALES[0] else PRIOR_SCALES
+            yield [{"prior_scale": scale} for scale in scales]
 
-    def path(self, plan: Plan, members: int) -> str:
+    def path(self, plan: Plan, pairs: Sequence[Pair]) -> str:
         """Depends on the size of the job alone, never on the clock or the cache."""
-        if self.compile is True or (
-            self.compile == "auto" and plan.usual_steps >= FEWEST_STEPS_TO_COMPILE
-        ):
+        steps = plan.usual_steps
+        heavy = steps >= FEWEST_HEAVY_STEPS and steps * _size(pairs) >= LEAST_WORK_TO_COMPILE
+        repaid = heavy or steps >= FEWEST_STEPS_TO_COMPILE
+        if repaid if self.compile == "auto" else self.compile:
             return "compiled"
-        return "traced" if plan.usual_steps * members >= FEWEST_STEPS_TO_TRACE else "eager"
+        return "traced" if steps * len(pairs) >= FEWEST_STEPS_TO_TRACE else "eager"
+
+
+def _size(pairs: Sequence[Pair]) -> int:
+    return len(pairs) * sum(parameter.numel() for parameter in pairs[0].parameters())
+
+
+def _crowding(model: Program) -> float:
+    """The weights that the prior pulls to zero for each label, or one if there are numbers.
+
+    A label holds few nats, so with many weights to each the best objective is a constant guess.
+    """
+    layout, sites = model.layout, model.priors.sites
+    weights = sum(math.prod(site.shape) for site in sites if site.centre is None)
+    return max(1.0, weights / (layout.rows * len(layout.classes))) if all(layout.classes) else 1.0
+
+
+def _widest_prior(model: Program) -> float:
+    """The scale that keeps a convolutional or user's network from collapsing to zero."""
+    return 1.0 if model.network.vectorised else round(math.sqrt(_crowding(model)), 1)
 
 
 def _is_deep(model: Program) -> bool:

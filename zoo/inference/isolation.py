@@ -3,12 +3,24 @@
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 
 import pyro
 import torch
 
+from zoo.models.recipe import require
+
 # Pyro's handler stack, its parameter store and torch's generator belong to the whole process.
 _LOCK = threading.RLock()
+
+
+def seed_of(seed: int | None) -> int:
+    """The seed as torch takes it, or a fresh one."""
+    if seed is None:
+        return torch.Generator().seed()
+    valid = isinstance(seed, Integral) and 0 <= seed < 2**64
+    require("seed", seed, valid, "a whole number from 0 up, or None")
+    return int(seed)
 
 
 @contextmanager
@@ -25,7 +37,7 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         pyro.settings.context(module_local_params=False),
         pyro.poutine.block(),
     ):
-        seed = torch.Generator().seed() if seed is None else int(seed)
+        seed = seed_of(seed)
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.cuda.manual_seed_all(seed)

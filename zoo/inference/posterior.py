@@ -1,6 +1,5 @@
 """Predicting with whole draws of the weights, the same ones for every row."""
 
-import warnings
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
@@ -8,23 +7,19 @@ import torch
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from guides.laplace import GaussNewtonLaplace
-from zoo.inference.isolation import isolated
+from zoo.inference.isolation import isolated, seed_of
 from zoo.inference.marginal import MarginalMixture, marginals
 from zoo.inference.mixture import Mixture
 from zoo.inference.pair import Pair
+from zoo.inference.passes import as_predicted, linearised, outputs  # noqa: F401
 from zoo.models.gp.stack import Stack
 from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Weights
-
-Function = Callable[[Weights, Tensor], Tensor]
 
 _OUTPUTS = 1 << 21
 """Network outputs held at once."""
 _WEIGHTS = 1 << 24
 """Drawn weights held at once. Beyond that, they are drawn again from their seeds."""
-_ACTIVATIONS = 1 << 17
-"""Values in one layer of a forward pass, few enough to stay in the processor's cache."""
 
 
 class Posterior:
@@ -47,10 +42,10 @@ class Posterior:
         if mean_weights or (draws is None and members[0].is_certain):
             draws = len(members)
         elif draws is None:
-            each = 200 if model.network.vectorised and not model.latent else 32
+            # Each draw of a latent model is run on many latents for each row.
+            each = 8 if model.latent else 200 if model.network.vectorised else 32
             draws = -(-each // len(members)) * len(members)
-        generator = torch.Generator()
-        generator.manual_seed(generator.seed() if seed is None else int(seed))
+        generator = torch.Generator().manual_seed(seed_of(seed))
         self.layout, self.device = model.layout, model.priors.scale.device
         self.members, self.draws = members[:draws], draws
         self.noise = torch.zeros(1, 1, 0)
@@ -90,7 +85,7 @@ class Posterior:
     def functions(self) -> Iterator[tuple[Pair, Callable[[Tensor], Tensor]]]:
         """Each draw's member, and its network as a fixed, differentiable function of the inputs."""
         for index, pair in enumerate(self.members):
-            network = _as_predicted(pair, pair.model.network)
+            network = as_predicted(pair, pair.model.network)
             for block in self._whole(index):
                 for values in zip(*block.values(), strict=True):
                     yield pair, partial(network, dict(zip(block, values, strict=True)))
@@ -125,7 +120,7 @@ class Posterior:
             noise = {f"{site.name}.noise": own for site, own in zip(sites, inner, strict=False)}
             nodes.append(last)
             with isolated(0), torch.no_grad():
-                moments.append(_outputs(pair, marginals(pair), weights | noise, x))
+                moments.append(outputs(pair, marginals(pair), weights | noise, x))
         joined = torch.cat(nodes)
         if len(joined) > 1:
             joined = (joined - joined.mean(0)) / joined.std(0, correction=0)
@@ -139,7 +134,7 @@ class Posterior:
             with isolated(0), torch.no_grad():
                 inputs, log_ratio = pair.model.network_inputs(x, y, noise)
                 network, blocks = pair.model.network, self._whole(index)
-                f = torch.cat([_outputs(pair, network, block, inputs) for block in blocks])
+                f = torch.cat([outputs(pair, network, block, inputs) for block in blocks])
             parts.append((pair.model.likelihood, f.unflatten(1, log_ratio.shape)))
             log_ratios.append(log_ratio)
         return Mixture(parts, log_ratios)
@@ -199,42 +194,3 @@ def generate(members: Sequence[Pair], x: Tensor, seed: int | None, noisy: bool =
             posterior = Posterior([member], 1, own_seed, samples=1)
             result[rows] = posterior.simulate(x[rows], torch.tensor([0]), noisy)[0].cpu()
     return result
-
-
-def _as_predicted(pair: Pair, function: Function) -> Function:
-    """A function of the member's weights, linearised for a Laplace approximation."""
-    if isinstance(pair.shared, GaussNewtonLaplace) and pair.shared.has_precision:
-        return partial(linearised, function, pair.shared.mode())
-    return function
-
-
-def _outputs(pair: Pair, function: Function, weights: Weights, inputs: Tensor) -> Tensor:
-    """The function's outputs (draws, rows, width)."""
-    network, apply = pair.model.network, _as_predicted(pair, function)
-    draws = len(next(iter(weights.values())))
-    widest = max(site.shape[0] if site.shape else 1 for site in pair.model.priors.sites)
-    if isinstance(network, Stack):
-        # Larger passes than the cache holds, since each one factorises the kernel again.
-        widest = max(widest, 32)
-    rows = min(len(inputs), max(128, _ACTIVATIONS // max(widest, inputs[0].numel())))
-    group = max(1, _ACTIVATIONS // (rows * widest)) if network.vectorised else 1
-    width = pair.model.likelihood.width * (1 if function is network else 2)
-    result = inputs.new_empty(draws, len(inputs), width, dtype=torch.float32)
-    for first in range(0, draws, group):
-        which = first if group == 1 else slice(first, first + group)
-        own = {name: value[which] for name, value in weights.items()}
-        run = apply if group == 1 else torch.vmap(apply, in_dims=(0, None))
-        for start in range(0, len(inputs), rows):
-            result[which, start : start + rows] = run(own, inputs[start : start + rows])
-    return result
-
-
-def linearised(function: Function, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
-    mode = {name: value.detach() for name, value in mode.items()}
-    offsets = {name: weights[name] - mode[name] for name in mode}
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # torch's own use of TorchScript
-        value, change = torch.func.jvp(lambda at: function(weights | at, x), (mode,), (offsets,))[
-            :2
-        ]
-    return value + change

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import pyro
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import Layout, Program
-from zoo.models.recipe import NetworkRecipe, is_positive, require
+from zoo.models.recipe import NetworkRecipe, is_positive, require, require_flag
 
 
 class BNNModel(Program):
@@ -28,8 +28,9 @@ class BNNModel(Program):
 class BNN(NetworkRecipe):
     """A neural network with a prior on its weights, for regression and classification.
 
-    hidden: the sizes of the dense layers; `()` is a linear model. Images first pass through
-        convolutions unless `hidden` is given.
+    hidden: the sizes of the dense layers; `()` is a linear model.
+    convolutional: whether images first pass through convolutions, as they do unless `hidden` is
+        given.
     bins: how many ramps each continuous input is expanded into; none if `hidden` is given.
     prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
@@ -51,14 +52,20 @@ class BNN(NetworkRecipe):
         module, bins = self.network, self.bins
         require("bins", bins, bins in ("auto", 0) or is_positive(bins, True), "a whole number")
         require("network", module, isinstance(module, nn.Module | None), "a torch.nn.Module")
+        self._set(pretrained=require_flag("pretrained", self.pretrained))
         if module is None and (self.layers is not None or self.pretrained):
             raise DataError("layers and pretrained describe your own module. Pass it as network.")
-        if module is not None and {self.hidden, self.activation, bins} != {"auto"}:
-            raise DataError("hidden, activation and bins do not apply to your own network.")
-        if isinstance(self.layers, Collection):
-            names = (self.layers,) if isinstance(self.layers, str) else tuple(self.layers)
-            require("layers", names, bool(names), "at least one name")
-            object.__setattr__(self, "layers", names)
+        architecture = {self.hidden, self.activation, self.convolutional, bins}
+        if module is not None and architecture != {"auto"}:
+            raise DataError(
+                "hidden, activation, convolutional and bins do not apply to your own network."
+            )
+        if self.layers is not None:
+            several = isinstance(self.layers, Collection) and not isinstance(self.layers, str)
+            names = tuple(self.layers) if several else (self.layers,)
+            valid = bool(names) and all(isinstance(name, str) for name in names)
+            require("layers", self.layers, valid, "at least one name of a layer")
+            self._set(layers=names)
 
     @property
     def tokens(self) -> int:
@@ -67,25 +74,22 @@ class BNN(NetworkRecipe):
         return max((table.num_embeddings for table in tables), default=0)
 
     def is_convolutional(self, layout: Layout) -> bool:
-        return self.network is None and self.hidden == "auto" and len(layout.inputs or ()) == 3
+        return self.network is None and self._convolves(len(layout.inputs or ()) == 3, usually=True)
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         if self.network is not None:
             return self._settle_on(self.network, layout)
         images = self.is_convolutional(layout)
-        hidden = self.hidden
-        if hidden == "auto" and not images:
-            hidden = (16, 16) if compact else (50, 50)
-        activation = "relu" if self.activation == "auto" else self.activation
-        noise = self.noise
-        if noise == "auto":
-            noise = "per-column" if hidden == () else "input-dependent"
         bins = self.bins
         if isinstance(bins, str):
             most = min(8, layout.rows // 40, 256 // max(1, len(layout.continuous)))
             bins = most if self.hidden == "auto" and most > 1 and not compact else 0
-        bins = int(bins) if layout.continuous else 0
-        return replace(self, hidden=hidden, activation=activation, noise=noise, bins=bins)
+        return replace(self, bins=int(bins) if layout.continuous else 0)._settled(
+            hidden=(128,) if images else (16, 16) if compact else (50, 50),
+            convolutional=images,
+            activation="relu",
+            noise="per-column" if self.hidden == () else "input-dependent",
+        )
 
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
         """Choose the noise that matches the module's number of outputs."""
@@ -107,14 +111,15 @@ class BNN(NetworkRecipe):
 
     def program(self, layout: Layout, learn_prior: bool = False) -> BNNModel:
         likelihood, example = self._likelihood(layout), layout.example()[0]
+        hidden: Any = self.hidden
         network: Network
         if self.network is not None:
             network = Adopted(self.network, example, self.layers, self.pretrained)
-        elif isinstance(self.hidden, str):
-            module = convolutional(example.shape[1:], (128,), likelihood.width, self.activation)
+        elif self.is_convolutional(layout):
+            module = convolutional(example.shape[1:], hidden, likelihood.width, self.activation)
             network = Adopted(module, example, None, False)
         else:
-            sizes = [example[0].numel(), *self.hidden, likelihood.width]
+            sizes = [example[0].numel(), *hidden, likelihood.width]
             if self.bins:
                 network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
             else:

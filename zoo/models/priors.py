@@ -54,6 +54,13 @@ class Priors(nn.Module):
     def size(self) -> int:
         return sum(math.prod(site.shape) for site in self.sites)
 
+    @torch.no_grad()
+    def learned_scale(self) -> float:
+        """The root mean square of the scale over the weights whose factors are learned."""
+        sizes = {index: math.prod(self.sites[int(index)].shape) for index in self.log_factors}
+        total = sum(sizes[i] * float((2 * f).exp().mean()) for i, f in self.log_factors.items())
+        return float(self.scale) * math.sqrt(total / sum(sizes.values()))
+
     def _start(self, site: Weight) -> Tensor:
         return site.init().to(self.scale.device)
 

@@ -42,6 +42,10 @@ class Layout:
     lengths: tuple[int, ...] = ()
     """The steps in each sequence, if the rows are sequences laid end to end."""
 
+    def is_noisy(self, noise: bool | None = None) -> bool:
+        """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""
+        return self.image is None or self.families[0] == "bernoulli" if noise is None else noise
+
     def example(self) -> tuple[Tensor, Tensor]:
         """Two rows of the right shape and type, for a guide's first call."""
         dtype = torch.long if self.integer_inputs else torch.float32
@@ -99,6 +103,10 @@ class Program(PyroModule):
 
     def habits(self) -> Habits:
         return Habits()
+
+    def learned(self) -> dict[str, Any]:
+        """The options that training settled, under their own names and in the user's units."""
+        return {"prior_scale": self.priors.learned_scale()} if self.priors.log_factors else {}
 
     def as_rows(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         """The encoded training data as the rows that batches are drawn from."""

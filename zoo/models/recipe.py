@@ -1,8 +1,8 @@
 """What all recipes share: checked options, and the step from tensors to a model."""
 
 import math
-from collections.abc import Collection
-from dataclasses import dataclass, fields
+from collections.abc import Collection, Hashable
+from dataclasses import dataclass, fields, replace
 from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
@@ -29,6 +29,18 @@ def require(option: str, value: Any, valid: bool, expected: str) -> None:
         raise DataError(f"{option} must be {expected}, not {value!r}.")
 
 
+def require_count(option: str, value: Any, optional: bool = False) -> None:
+    valid = is_positive(value, whole=True) or (optional and value is None)
+    require(option, value, valid, "a positive whole number")
+
+
+def require_flag(option: str, value: Any, *words: str) -> bool | str:
+    """The value as a plain boolean, unless it is one of the words."""
+    valid = isinstance(value, Hashable) and value in (True, False, *words)
+    require(option, value, valid, " or ".join(map(repr, (True, False, *words))))
+    return value if isinstance(value, str) else bool(value)
+
+
 def require_one_of(option: str, value: Any, choices: Collection[str]) -> None:
     valid = isinstance(value, str) and value in choices
     require(option, value, valid, f"one of {', '.join(choices)}")
@@ -49,10 +61,18 @@ class Recipe:
         require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
         self._number_or("noise", *NOISES)
 
+    def _set(self, **values: Any) -> None:
+        for name, value in values.items():
+            object.__setattr__(self, name, value)
+
+    def _settled(self, **chosen: Any) -> Self:
+        """With these values for the options that are still "auto"."""
+        return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) == "auto"})
+
     def _number_or(self, option: str, *words: str) -> None:
         value = getattr(self, option)
         if is_positive(value):
-            object.__setattr__(self, option, float(value))
+            self._set(**{option: float(value)})
         else:
             valid = isinstance(value, str) and value in words
             require(option, value, valid, f"a positive number or {', '.join(words)}")
@@ -113,6 +133,8 @@ class Recipe:
         `model(x, y)` treats its rows as a batch out of these. With `likelihood="auto"`, 0/1
         outcomes and the whole-number labels of images are classes, and others are Normal.
         """
+        if not (isinstance(x, Tensor) and isinstance(y, Tensor | None)):
+            raise DataError("build takes tensors. Use torch.as_tensor, or zoo.fit for other data.")
         if y is None and not self.is_latent:
             raise DataError(f"{type(self).__name__}.build needs the outcomes y as well as x.")
         if y is not None and len(x) != len(y):
@@ -122,12 +144,21 @@ class Recipe:
         whole, pictured = not modelled.is_floating_point(), x.dim() > 2
         tops = values.nan_to_num(0.0).amax(0).clamp(min=1)
         labelled = ((values == 0) | (values == 1) | values.isnan()).all(0) | (whole and pictured)
+        image = (
+            (1, *modelled.shape[1:])[-3:] if self.is_latent and modelled.dim() in (3, 4) else None
+        )
         if self.likelihood != "auto":
             labelled.fill_(self.likelihood in CLASSES)
+        elif image:
+            labelled.fill_(labelled.all())
         elif whole and y is not None and (~labelled & (tops < 20)).any():
             notify("y is treated as numbers. If it holds classes, give likelihood='categorical'.")
         classes = ((tops + 1) * labelled).long().tolist()
-        families = tuple("bernoulli" if n == 2 and y is None else self.family(n) for n in classes)
+        binary = y is None or image is not None
+        families = tuple(
+            "bernoulli" if self.likelihood == "bernoulli" or (n == 2 and binary) else self.family(n)
+            for n in classes
+        )
         for column, family in enumerate(families):
             check_support(family, values[:, column], f"column {column}")
         layout = Layout(
@@ -136,6 +167,7 @@ class Recipe:
             families=families,
             classes=tuple(classes),
             units=(1.0,) * len(classes),
+            image=image,
             gaps=bool(values.isnan().any()),
             continuous=continuous_columns(x),
             integer_inputs=self.tokens > 0 and not x.is_floating_point(),
@@ -153,6 +185,7 @@ class NetworkRecipe(Recipe):
     prior: str = "normal"
     prior_scale: float | str = "auto"
     activation: str = "auto"
+    convolutional: bool | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -161,12 +194,20 @@ class NetworkRecipe(Recipe):
         require_one_of("prior", self.prior, PRIORS)
         require_one_of("activation", self.activation, ["auto", *ACTIVATIONS])
         self._number_or("prior_scale", "auto")
+        self._set(convolutional=require_flag("convolutional", self.convolutional, "auto"))
+
+    def _convolves(self, images: bool, usually: bool) -> bool:
+        if self.convolutional is True and not images:
+            raise DataError("convolutional=True needs images. Leave it out for a table.")
+        if isinstance(self.convolutional, bool):
+            return self.convolutional
+        return images and usually and self.hidden == "auto"
 
     def _sizes(self, option: str, expected: str) -> None:
         given = getattr(self, option)
         sizes = tuple(given) if isinstance(given, Collection) else (given,)
         require(option, given, all(is_positive(size, whole=True) for size in sizes), expected)
-        object.__setattr__(self, option, tuple(int(size) for size in sizes))
+        self._set(**{option: tuple(int(size) for size in sizes)})
 
     @property
     def open_prior(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import torch
@@ -41,7 +41,6 @@ class VAE(NetworkRecipe):
     latent: int | tuple[int, ...] | str = "auto"
     latent_prior: str = "auto"
     flow: int = 0
-    convolutional: bool | str = "auto"
     encoder: nn.Module | None = None
     decoder: nn.Module | None = None
     beta: float = 1.0
@@ -66,8 +65,6 @@ class VAE(NetworkRecipe):
         require("importance_samples", samples, valid, "a positive whole number")
         require("beta", self.beta, is_positive(self.beta), "a positive number")
         require("free_bits", bits, bits == 0 or is_positive(bits), "a number from 0 up")
-        valid = self.convolutional in ("auto", True, False)
-        require("convolutional", self.convolutional, valid, "True, False or 'auto'")
         for name in ("encoder", "decoder"):
             module = getattr(self, name)
             require(name, module, isinstance(module, nn.Module | None), "a torch.nn.Module")
@@ -78,20 +75,13 @@ class VAE(NetworkRecipe):
         self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
         self._set(importance_samples=samples if samples == "auto" else int(samples))
 
-    def _set(self, **values: Any) -> None:
-        for name, value in values.items():
-            object.__setattr__(self, name, value)
-
     @property
     def shapes_columns(self) -> bool:
         return self.hidden != () and self.noise in ("auto", "input-dependent", "per-column")
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         columns, image, linear = len(layout.families), layout.image, self.hidden == ()
-        if self.convolutional is True and not image:
-            raise DataError("convolutional=True needs images. Leave it out for a table.")
-        convolutional = self.hidden == "auto" and bool(image) and columns > 1024 and not compact
-        convolutional = self.convolutional is True or (convolutional and bool(self.convolutional))
+        convolutional = self._convolves(bool(image), usually=columns > 1024 and not compact)
         width = 400 if columns > 200 else 64
         plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
         varying = not linear and self.decoder is None and layout.inputs is None
@@ -104,8 +94,7 @@ class VAE(NetworkRecipe):
             "importance_samples": 1 if plain else 8,
             "noise": "shared" if image else "input-dependent" if varying else "per-column",
         }
-        options = self.options()
-        settled = replace(self, **{k: v for k, v in chosen.items() if options[k] == "auto"})
+        settled = self._settled(**chosen)
         if settled.flow and settled._stack[-1] == 1:
             raise DataError("A flow needs a top latent of two or more dimensions. Raise `latent`.")
         return settled

@@ -8,7 +8,7 @@ import torch
 from zoo.diagnostics import plots
 from zoo.inference.held_out import spread_out
 from zoo.inference.posterior import generate
-from zoo.results.generating import ScoringFit, inputs_for, is_noisy, pictures
+from zoo.results.generating import ScoringFit, inputs_for, pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -21,7 +21,7 @@ class ConditionalImageFit(ScoringFit):
         self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
     ) -> np.ndarray:
         """`n` images for the inputs in `given`, which is one row or `n` rows."""
-        x, noisy = inputs_for(self.schema, n, given), is_noisy(self.model.layout, noise)
+        x, noisy = inputs_for(self.schema, n, given), self.model.layout.is_noisy(noise)
         values = generate(self._record.members, x, seed, noisy)
         return np.asarray(self.schema.outcomes.decode(values, sample=True))
 

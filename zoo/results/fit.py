@@ -3,7 +3,7 @@
 import html
 import os
 import textwrap
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -17,12 +17,9 @@ from zoo.files import replacing
 from zoo.inference.held_out import Evidence, gather
 from zoo.inference.posterior import Posterior
 from zoo.inference.ranks import is_first
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import require_count, require_flag
 from zoo.results import exporting, reporting, storage, verdicts
 from zoo.results.record import Record
-
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
 
 
 class Fit:
@@ -44,7 +41,7 @@ class Fit:
     @property
     def history(self) -> dict[str, np.ndarray]:
         """Per step, in nats: `loss`, `likelihood` and `local_kl` per row, and the weights' `kl`."""
-        return self._record.history
+        return dict(self._record.history)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -69,9 +66,7 @@ class Fit:
         return f"<pre>{html.escape(text)}</pre>"
 
     def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
-        require(
-            "draws", draws, draws is None or is_positive(draws, True), "a positive whole number"
-        )
+        require_count("draws", draws, optional=True)
         return Posterior(self._record.members, draws, seed, **options)
 
     def _rows(self, data: Any, y: Any = None) -> tuple[Tensor, Tensor]:
@@ -139,12 +134,6 @@ class Fit:
         posterior = self._posterior(count, seed, samples=16)
         return exporting.export(posterior, self.schema.outcomes, *rows, seed)
 
-    def evaluate(self, data: Any, y: Any = None) -> dict[str, float]:
-        raise NotImplementedError
-
-    def plot(self, data: Any = None, y: Any = None) -> "Figure":
-        raise NotImplementedError
-
     def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:
         """Write one self-contained HTML page: the verdict, then plots, scores and settings.
 
@@ -160,6 +149,7 @@ class Fit:
 
     def save(self, path: str | os.PathLike[str], include_data: bool = False) -> None:
         """Write one file, with no pickle in it. A failure leaves any earlier file as it was."""
+        require_flag("include_data", include_data)
         storage.save(self._record, path, include_data)
 
     def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:

@@ -10,15 +10,14 @@ from torch import Tensor
 from zoo.data import Schema
 from zoo.errors import DataError
 from zoo.inference.latents import RowPosterior
-from zoo.inference.posterior import Posterior
 from zoo.models.program import Layout
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import require_count
 from zoo.results.fit import Fit, encode
 from zoo.results.units import log_jacobian
 
 
 def check_count(n: int, given: int = 1) -> None:
-    require("n", n, is_positive(n, whole=True), "a positive whole number")
+    require_count("n", n)
     if given not in (1, n):
         raise DataError(f"`given` has {given} rows. Give one row, or one for each of the {n}.")
 
@@ -35,11 +34,6 @@ def inputs_for(schema: Schema, n: int, given: Any) -> Tensor:
     return x.expand(n, *x.shape[1:])
 
 
-def is_noisy(layout: Layout, noise: bool | None) -> bool:
-    """By default, all but grey and colour images, where the likelihood's noise is only speckle."""
-    return layout.image is None or layout.families[0] == "bernoulli" if noise is None else noise
-
-
 def pictures(layout: Layout, values: Tensor) -> np.ndarray:
     assert layout.image is not None
     return values.cpu().reshape(-1, *layout.image).nan_to_num().clamp(0, 1).numpy()
@@ -47,12 +41,6 @@ def pictures(layout: Layout, values: Tensor) -> np.ndarray:
 
 class ScoringFit(Fit):
     """Scores rows under a model with a latent for each."""
-
-    def _few_draws(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
-        members = self._record.members
-        if draws is None:
-            draws = len(members) * (1 if members[0].is_certain else -(-8 // len(members)))
-        return self._posterior(draws, seed, **options)
 
     def _beyond_encoder(self, y: Tensor) -> Tensor:
         """The rows whose latents must be found by sampling."""
@@ -71,11 +59,11 @@ class ScoringFit(Fit):
 
         It takes `samples` importance samples of the row's latent for each draw of the weights.
         """
-        require("samples", samples, is_positive(samples, whole=True), "a positive whole number")
+        require_count("samples", samples)
         x, values = encode(self.schema, *self.schema.split(data, y))
         if not len(values):
             raise DataError("The data has no rows to score.")
-        posterior = self._few_draws(draws, seed, samples=samples)
+        posterior = self._posterior(draws, seed, samples=samples)
         possible = ~self.model.likelihood.rules_out(values)
         hard, scores = self._beyond_encoder(values), torch.full((len(values),), -torch.inf)
         if (rows := possible & ~hard).any():
@@ -85,6 +73,15 @@ class ScoringFit(Fit):
         scores[values.isnan().all(1)] = 0
         return scores.numpy() + log_jacobian(self.model.layout, values)
 
-    def evaluate(self, data: Any, y: Any = None, **options: Any) -> dict[str, float]:
-        """`log_likelihood`, the mean of `log_prob`, which takes the same options."""
-        return {"log_likelihood": float(self.log_prob(data, y, **options).mean())}
+    def evaluate(
+        self,
+        data: Any,
+        y: Any = None,
+        *,
+        samples: int = 128,
+        draws: int | None = None,
+        seed: int | None = 0,
+    ) -> dict[str, float]:
+        """`log_likelihood`, the mean of `log_prob`."""
+        scores = self.log_prob(data, y, samples=samples, draws=draws, seed=seed)
+        return {"log_likelihood": float(scores.mean())}

@@ -16,8 +16,8 @@ from zoo.errors import DataError
 from zoo.inference.held_out import spread_out
 from zoo.inference.latents import RowPosterior, decoded, latent_means
 from zoo.inference.posterior import Posterior, generate
-from zoo.models.recipe import is_positive, require
-from zoo.results.generating import ScoringFit, check_count, is_noisy, pictures
+from zoo.models.recipe import is_positive, require, require_count
+from zoo.results.generating import ScoringFit, check_count, pictures
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -48,7 +48,7 @@ class LatentFit(ScoringFit):
         noise: if False, each is the expected row for its latent. That is the default for grey
             and colour images, where the likelihood's noise is only speckle.
         """
-        codec, noisy = self.schema.outcomes, is_noisy(self.model.layout, noise)
+        codec, noisy = self.schema.outcomes, self.model.layout.is_noisy(noise)
         check_count(n)
         if given is None or (isinstance(given, Mapping) and not given):
             values = generate(self._record.members, torch.zeros(n, 0), seed, noisy)
@@ -56,7 +56,7 @@ class LatentFit(ScoringFit):
         given = partial_rows(codec, given)
         y = self._values(given)
         check_count(n, len(y))
-        rows = RowPosterior(self._few_draws(None, seed), seed, n // len(y), independent=True)
+        rows = RowPosterior(self._posterior(None, seed), seed, n // len(y), independent=True)
         return completed(codec, given, rows.sample(y, n // len(y), noisy).flatten(0, 1).numpy())
 
     def impute(self, data: Any, draws: int | None = None, *, seed: int | None = 0) -> Any:
@@ -65,8 +65,8 @@ class LatentFit(ScoringFit):
         A gap gets its mean, rounded as its column is, or its likeliest category. With `draws`,
         gaps are sampled that many times, giving a list of frames or an array (draws, rows, ...).
         """
-        require("draws", draws, draws is None or is_positive(draws, True), "a positive number")
-        codec, posterior = self.schema.outcomes, self._few_draws(None, seed)
+        require_count("draws", draws, optional=True)
+        codec, posterior = self.schema.outcomes, self._posterior(None, seed)
         data = rows_of(codec, data)
         y = self._values(data)
         values, holed = y.repeat(draws or 1, 1, 1), y.isnan().any(1)
@@ -81,8 +81,7 @@ class LatentFit(ScoringFit):
         return np.stack(copies) if isinstance(data, np.ndarray) else copies
 
     def _first(self, seed: int | None = 0) -> Posterior:
-        first = self._record.members[:1]
-        return Posterior(first, 1 if first[0].is_certain else 8, seed)
+        return Posterior(self._record.members[:1], seed=seed)
 
     def _encode(self, y: Tensor) -> Tensor:
         hard, z = self._beyond_encoder(y), torch.empty(len(y), self.model.top)
@@ -98,8 +97,13 @@ class LatentFit(ScoringFit):
 
     def decode(self, z: Any, *, seed: int | None = 0) -> Any:
         """The expected row or image for each latent, with the likeliest class for a category."""
-        points = torch.tensor(np.atleast_2d(native(z)).astype(np.float32))
         size = self.model.top
+        try:
+            points = torch.tensor(np.array(native(z), np.float32, ndmin=1))
+        except (TypeError, ValueError) as error:
+            raise DataError(f"z must be numbers of shape (rows, {size}): {error}.") from error
+        if points.dim() == 1:
+            points = points[:, None] if size == 1 else points[None]
         if points.shape[1:] != (size,) or not len(points) or not points.isfinite().all():
             raise DataError(
                 f"z must be finite and of shape (rows, {size}), not {tuple(points.shape)}."

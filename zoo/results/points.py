@@ -67,8 +67,7 @@ def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
     layout, codec = record.blueprint.layout, record.schema.outcomes
     x, y = shuffled(x, y.cpu(), min(_MOST_ROWS, max(_SAMPLES, _MOST_CELLS // y.shape[1])))
     rows = torch.arange(_SAMPLES) % len(x)
-    noisy = layout.image is None or layout.families[0] == "bernoulli"
-    drawn = generate(record.members, x[rows], 0, noisy)
+    drawn = generate(record.members, x[rows], 0, layout.is_noisy())
     if isinstance(codec, Table):
         drawn = torch.as_tensor(codec.encode(codec.decode(drawn.clamp(-1e6, 1e6), sample=True)))
     samples = _modelled(record, drawn.masked_fill(y[rows].isnan(), torch.nan))

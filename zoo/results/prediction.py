@@ -15,7 +15,7 @@ from zoo.data.schema import check_lengths
 from zoo.inference.isolation import isolated
 from zoo.inference.mixture import Mixture
 from zoo.inference.posterior import Posterior
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import is_positive, require, require_count
 from zoo.results.units import log_jacobian
 
 
@@ -99,7 +99,7 @@ class Prediction:
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
         """(n, rows) outcomes with noise. The rows of one sample share a weight draw."""
-        require("n", n, is_positive(n, whole=True), "a positive whole number")
+        require_count("n", n)
         with isolated(seed):
             draws = self._posterior.draws
             draw = torch.randperm(draws).repeat(-(-n // draws))[:n]
@@ -175,7 +175,7 @@ class Prediction:
 
     def most_informative(self, n: int | None = None) -> np.ndarray:
         """Positions of the `n` rows that are best labelled next, by mutual information."""
-        require("n", n, n is None or is_positive(n, whole=True), "a positive whole number")
+        require_count("n", n, optional=True)
         information = self.mutual_information.reshape(len(self), -1).sum(1)
         return np.argsort(-information, kind="stable")[:n]
 

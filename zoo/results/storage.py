@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from guides.catalogue import CATALOGUE, Choice, GuideLike
 from zoo.data import Schema
 from zoo.diagnostics import Check
+from zoo.diagnostics.shift import shift
 from zoo.errors import DataError
 from zoo.files import replacing
 from zoo.inference import archive
@@ -23,11 +24,13 @@ from zoo.inference.pair import Blueprint
 from zoo.inference.ranks import is_first
 from zoo.models import RECIPES
 from zoo.models.program import Layout
+from zoo.results import points
 from zoo.results.record import Record
 
 # A size such as an image's height need not show in the number of weights.
 _SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
-_FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"Draws": Draws}
+_FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"nuts": Draws}
+_NAMES = {family: name for name, family in _FAMILIES.items()}
 
 
 class _Missing(DataError):
@@ -41,7 +44,7 @@ def dumps(record: Record, include_data: bool) -> bytes:
         "model": next(k for k, kind in RECIPES.items() if isinstance(blueprint.recipe, kind)),
         "options": {k: v for k, v in options.items() if k not in modules},
         "modules": list(modules),
-        "guide": blueprint.choice.name,
+        "guide": _NAMES.get(blueprint.choice.family, blueprint.choice.name),
         "guide_options": _plain_options(blueprint.choice),
         "learn_prior": blueprint.learn_prior,
         "layout": asdict(blueprint.layout),
@@ -76,7 +79,7 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
         json.dumps(options)
     except TypeError:
         return None
-    return options if choice.family in _FAMILIES.values() else None
+    return options if choice.family in _NAMES else None
 
 
 def loads(
@@ -85,12 +88,28 @@ def loads(
     """`modules` holds the user's own modules by the name of their option."""
     description, tensors = archive.unpack("saved fit", content, name)
     try:
-        return _rebuild(description, tensors, modules, guide)
+        return _checked(_rebuild(description, tensors, modules, guide))
     except _Missing:
         raise
     except Exception as error:  # The description may hold anything, and so may fail anywhere.
-        cause = "does not match what was passed" if modules or guide else "is damaged"
+        cause = "is damaged, or needs a newer pyro-zoo"
+        cause = "does not match what was passed" if modules or guide else cause
         raise DataError(f"{name} {cause}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _checked(record: Record) -> Record:
+    """Refuse arrays that would fail only later, in a check or a plot."""
+    layout, steps = record.blueprint.layout, record.history["loss"].shape
+    if len(steps) != 1 or any(values.shape != steps for values in record.history.values()):
+        raise ValueError("its history is not one value a step")
+    x, y = layout.example()
+    if record.data is not None:
+        inputs, outcomes = record.data
+        same = layout.lengths or inputs.shape[1:] == x.shape[1:]  # a sequence's rows are steps
+        if not same or outcomes.shape != (len(inputs), y.shape[1]):
+            raise ValueError("its data does not have the model's shape")
+    shift(points.located(record, x, y), record.summary, points.number_names(record))
+    return record
 
 
 def _largest(stored: Any) -> int:

@@ -34,8 +34,7 @@ class OutcomeFit(Fit):
     def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
         if self.model.latent and not options.get("samples"):
             # The latent carries the shape of the outcome's distribution, so it gets most draws.
-            members, options = self._record.members, options | {"samples": 256}
-            draws = 8 * len(members) if draws is None and not members[0].is_certain else draws
+            options["samples"] = 256
         return super()._posterior(draws, seed, **options)
 
     def _inputs(self, data: Any) -> tuple[torch.Tensor, pd.Index]:

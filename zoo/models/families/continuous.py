@@ -95,7 +95,10 @@ class StudentT(Normal):
 
 
 class LogNormal(Normal):
-    """log y ~ N(c + s·f, (s·σ)²), where c and s standardise log y. Fixed noise is that of log y."""
+    """log y ~ N(c + s·f, (s·σ)²), where c and s standardise log y.
+
+    Fixed noise is the deviation of y near its geometric mean, exp c.
+    """
 
     filler = 1.0
     centre: Tensor
@@ -116,7 +119,7 @@ class LogNormal(Normal):
         super().start_from(self.features(y))
 
     def forward(self, f: Tensor) -> dist.Distribution:
-        scale = self.scale(f) * self.spread if self.learned else self.scale(f)
+        scale = self.scale(f) * (self.spread if self.learned else (-self.centre).exp())
         return dist.LogNormal(self.centre + self.spread * f[..., 0], scale, validate_args=False)
 
     @staticmethod
