@@ -97,7 +97,8 @@ def test_the_kl_is_in_closed_form_and_summed(prior, expected):
 
 
 @pytest.mark.parametrize(
-    "name", ["mean-field", "auto-normal", "auto-diagonal", "low-rank", "full-rank"]
+    "name",
+    ["mean-field", "auto-normal", "auto-diagonal", "low-rank", "full-rank", "block-diagonal"],
 )
 def test_a_constrained_site_keeps_its_jacobian(name):
     def model(x, y):

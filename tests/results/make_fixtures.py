@@ -1,31 +1,52 @@
-"""Save a small fit of each model with its answers: `python -m tests.results.make_fixtures`.
+"""Save small fits with their answers: `python -m tests.results.make_fixtures`.
 
-The files stand for fits that users have saved. Only a model that has none gets one, so that a
-change which breaks old files fails a test.
+The files stand for fits that users have saved, and between them hold every model, guide and
+likelihood. Only a case that has none gets one, so a change that breaks old files fails a test.
 """
 
 import inspect
 import json
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
 
-from tests.problems import animals, fit
+import zoo
+from tests.problems import animals, bars, fit
 from zoo.models import RECIPES
 
 FOLDER = Path(__file__).with_name("fixtures")
 SMALL = {"hidden": (6,), "latent": 2, "inducing": 6, "lags": 2}
 
+_bnn = partial(zoo.BNN, hidden=(3,))
+# The recipe, the guide and the outcome. "images" and "labels" stand for the bars.
+VARIANTS = {
+    "dropout": (_bnn(bins=2, prior="laplace"), "dropout", "length"),
+    "map": (_bnn(likelihood="student-t"), "map", "length"),
+    "auto-normal": (_bnn(likelihood="log-normal"), "auto-normal", "length"),
+    "auto-diagonal": (_bnn(likelihood="poisson"), "auto-diagonal", "legs"),
+    "low-rank": (_bnn(likelihood="negative-binomial"), "low-rank", "legs"),
+    "full-rank": (_bnn(likelihood="bernoulli"), "full-rank", "kind"),
+    "iaf": (_bnn(), "iaf", "kind"),
+    "laplace-approximation": (_bnn(noise=0.5), "laplace-approximation", "length"),
+    "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
+    "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
+    "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
+    "bnn-images": (_bnn(convolutional=True), "map", "labels"),
+}
 
-def answers(result, rows):
-    found = result.evaluate(rows)
+
+def answers(result, rows, y=None):
+    """`rows` is a dict of columns or a list of images."""
+    rows = np.array(rows, np.uint8) if isinstance(rows, list) else pd.DataFrame(rows)
+    found = result.evaluate(rows, y)
     if hasattr(result, "encode"):
         found["latents"] = result.encode(rows)
     elif hasattr(result, "simulate"):
         found["simulated"] = result.simulate(rows).mean
     else:
-        found["predicted"] = result.predict(rows).to_frame()
+        found["predicted"] = result.predict(rows).to_frame().select_dtypes("number")
     return {name: np.asarray(values, float).tolist() for name, values in found.items()}
 
 
@@ -34,18 +55,23 @@ def small(name):
     return RECIPES[name](**{option: value for option, value in SMALL.items() if option in known})
 
 
-def make(name):
-    recipe = small(name)
-    target = None if recipe.is_latent else "length"
-    result = fit(recipe, "auto", animals(120), target=target, steps=200, members=1)
+def make(name, recipe, guide, outcome):
+    train = partial(fit, recipe, guide, steps=20 if guide == "nuts" else 200, members=1)
+    if outcome in ("images", "labels"):
+        kept = 1 + (outcome == "labels")
+        result = train(*bars(120)[:kept])
+        new = [part.tolist() for part in bars(4, seed=1)[:kept]]
+    else:
+        result = train(animals(120), target=outcome)
+        new = [animals(8, seed=1).round(2).to_dict("list")]
     result.save(FOLDER / f"{name}.zoo")
-    rows = animals(8, seed=1).round(2).to_dict("list")
-    expected = {"rows": rows, "answers": answers(result, pd.DataFrame(rows))}
+    expected = dict(zip(("rows", "y"), new, strict=False)) | {"answers": answers(result, *new)}
     (FOLDER / f"{name}.json").write_text(json.dumps(expected) + "\n")
 
 
 if __name__ == "__main__":
     FOLDER.mkdir(exist_ok=True)
-    for name in RECIPES:
+    usual = {n: (small(n), "auto", None if RECIPES[n].is_latent else "length") for n in RECIPES}
+    for name, case in (usual | VARIANTS).items():
         if not (FOLDER / f"{name}.zoo").exists():
-            make(name)
+            make(name, *case)

@@ -4,7 +4,6 @@ import copy
 import json
 
 import numpy as np
-import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -24,10 +23,10 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("loader") / "fit.zoo"
 
 
-@pytest.mark.parametrize("model", RECIPES)
+@pytest.mark.parametrize("model", sorted({*RECIPES, *(own.stem for own in FOLDER.glob("*.zoo"))}))
 def test_a_fit_saved_earlier_gives_the_answers_that_it_gave_then(model):
     expected = json.loads((FOLDER / f"{model}.json").read_text())
-    found = answers(zoo.load(FOLDER / f"{model}.zoo"), pd.DataFrame(expected["rows"]))
+    found = answers(zoo.load(FOLDER / f"{model}.zoo"), expected["rows"], expected.get("y"))
     for name, values in expected["answers"].items():
         np.testing.assert_allclose(found[name], values, rtol=2e-3, atol=2e-3, err_msg=name)
 

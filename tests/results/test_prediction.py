@@ -143,7 +143,8 @@ def test_the_export_has_a_score_per_row_and_loo_applies_only_to_a_true_posterior
     np.testing.assert_allclose(by_row, result.predict(x, draws=400).log_prob(50 * y), atol=1e-4)
     np.testing.assert_allclose(exported.observed_data["y"], 50 * y, atol=1e-3)
     assert (exported.posterior_predictive["y"] != exported.observed_data["y"]).all()
-    elpd = _arviz().loo(exported).elpd_loo
+    loo = _arviz().loo(exported)
+    elpd = loo.elpd_loo if _arviz().__version__.startswith("0.") else loo.elpd
     assert result.diagnose()["loo"].value == pytest.approx(elpd, abs=1)
     tempered = brief(zoo.BNN(hidden=()), "mean-field", x, y, kl_weight=0.1).diagnose()
     assert tempered["loo"].passed is None and tempered["convergence"].passed is False

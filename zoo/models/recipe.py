@@ -226,5 +226,5 @@ def check_support(family: str, values: Tensor, name: str) -> None:
         row = int(wrong.nonzero()[0])
         raise DataError(
             f"The {family} likelihood needs {expected}, but {name} holds {float(values[row]):g} "
-            f"in row {row + 1}. Choose another likelihood."
+            f"in row {row + 1} of the rows kept. Choose another likelihood."
         )

@@ -22,6 +22,7 @@ from zoo.inference.svi.parameters import Parameters
 from zoo.inference.svi.replay import Replay
 from zoo.inference.svi.watch import Watch, reachable
 from zoo.inference.tracing import TraceError
+from zoo.models.recipe import require_flag
 
 COMPILE_AFTER = 5000
 CHECK_EVERY = 200
@@ -60,8 +61,7 @@ class SVI(pyro.infer.SVI):
         compile: Literal["auto"] | bool = "auto",
         **kwargs: Any,
     ) -> None:
-        if compile not in ("auto", True, False):
-            raise ValueError(f'compile must be "auto", True or False, not {compile!r}.')
+        require_flag("compile", compile, "auto")
         super().__init__(model, guide, optim, loss, *args, **kwargs)
         self._elbo = loss
         self._compile_after = {"auto": COMPILE_AFTER, True: 1, False: None}[compile]
