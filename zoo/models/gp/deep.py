@@ -33,13 +33,13 @@ class DeepGPModel(Program):
             return pyro.sample("y", rows, obs=self.observed(y))
 
     def habits(self) -> Habits:
-        rows = self.layout.rows
+        """A guide that ignores the ties between layers prunes inner ones, unless it is tempered."""
         return Habits(
-            batch_size=min(rows, 256),
+            batch_size=min(self.layout.rows, 256),
             members=1,
             stage=1500,
             doublings=2,
-            kl_weights=(1.0,),
+            kl_weights=(0.3, 1.0) if len(self.network.layers) > 1 else (1.0,),
         )
 
     def start_from(self, x: Tensor, y: Tensor) -> None:

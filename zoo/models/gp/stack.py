@@ -25,7 +25,7 @@ class Stack(Network):
     The fixed linear means keep a deep prior from collapsing (Salimbeni and Deisenroth 2017).
     """
 
-    init_scale = 0.1
+    learning_rate, init_scale = 0.03, 0.1
     centre: Tensor
     axes: Tensor
     inner_gain: Tensor
