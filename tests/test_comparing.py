@@ -64,6 +64,7 @@ def test_probabilities_are_not_silently_ranked_against_densities():
     [
         (line(), {}, "pairs must be"),
         (({"a": LINEAR}, *line()), {}, "not a model and a guide"),
+        (({"a": (zoo.RecurrentGP(), "auto")}, *line()), {}, "break a sequence"),
         ((None, *line()), {"step": 5}, "no option 'step'"),
         ((None, *line()), {"steps": -5}, "steps must be"),
         ((None, *line()), {"folds": 1}, "folds must be"),

@@ -1,10 +1,13 @@
 import numpy as np
 import pytest
+import torch
 from scipy import stats
 
 import zoo
 from tests.problems import animals, bars, fit, line
 from zoo.diagnostics.arviz import _arviz
+from zoo.inference.nuts import Potential
+from zoo.results.weighing import mixed
 
 NOISE, SCALE = 0.5, 1.5
 LINEAR = zoo.BNN(hidden=(), noise=NOISE, prior_scale=SCALE)
@@ -64,6 +67,28 @@ def test_the_export_has_the_real_chains_and_survives_saving(problem, sampled, tm
         loaded.to_arviz(*problem, draws=501)
     loaded.report(tmp_path / "page.html")
     assert "R-hat" in (tmp_path / "page.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize("path", ["traced", pytest.param("compiled", marks=pytest.mark.slow)])
+def test_the_potential_has_the_exact_slope(problem, sampled, path):
+    mean, covariance = exact(*problem)
+    potential = Potential(sampled._record.members[0], *sampled._record.data, 1.0, path, list)
+    assert potential.path == path
+    for point in ([0.0, 0.0], [1.5, -2.0]):
+        slope = potential.at(torch.tensor(point))[1]
+        np.testing.assert_allclose(slope, np.linalg.solve(covariance, point - mean), rtol=1e-4)
+
+
+def test_chains_that_agree_only_at_the_rows_have_not_mixed():
+    x = np.tile([[-1.0], [1.0]], (10, 1))
+    recipe = zoo.BNN(hidden=(1,), noise=1)
+    record = fit(recipe, "nuts", x, x[:, 0] / 2, steps=4, standardize=False)._record
+    for pair in record.members:  # tanh(20x + b) is a step, which b moves within the gap
+        pair.guide = type(pair.guide)(pair.model, 200)
+        pair.guide.weights[:] = torch.tensor([20, 0, 1, 0]) + 0.1 * torch.randn(200, 4)
+    assert mixed(record.members, record.data[0]).passed
+    record.members[0].guide.weights[:, 1] += 3
+    assert mixed(record.members, record.data[0]).passed is False
 
 
 def test_the_noise_is_sampled_too():

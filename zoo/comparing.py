@@ -18,7 +18,7 @@ from zoo.data.messages import notify
 from zoo.errors import DataError, Notice
 from zoo.folds import Folds
 from zoo.inference.defaults import Options
-from zoo.models import BNN, VAE, DeepGP
+from zoo.models import BNN, VAE, DeepGP, RecurrentGP
 from zoo.models.families import COUNTS, FAMILIES
 from zoo.models.recipe import Recipe
 from zoo.results.supervised import OutcomeFit
@@ -88,7 +88,7 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
     for name, pair in (pairs or {}).items():
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError(f"{shape}, but {name!r} is not a model and a guide.")
-    if pairs and all(hasattr(model, "lags") for model, _ in pairs.values()):
+    if pairs and all(isinstance(model, RecurrentGP) for model, _ in pairs.values()):
         raise DataError(_NO_SEQUENCES)
     if data is None:
         raise DataError("There is no data. Call zoo.compare(pairs, data, ...).")
@@ -126,7 +126,7 @@ def _fit(*arguments: Any, **options: Any) -> Any:
 def _run(
     model: Recipe, guide: GuideLike, given: Any, split: Folds, options: Any, bar: "tqdm[Any]"
 ) -> _Entry:
-    if hasattr(model, "lags"):
+    if isinstance(model, RecurrentGP):
         raise DataError(_NO_SEQUENCES)
     densities, scores = [], []
     for test in split.tests:

@@ -1,6 +1,5 @@
 """`zoo.fit(model, "nuts", ...)`: the yardstick that shows what a guide loses."""
 
-from dataclasses import replace
 from typing import Any
 
 from tqdm.auto import tqdm
@@ -12,13 +11,14 @@ from zoo.errors import DataError
 from zoo.inference.defaults import Options
 from zoo.inference.draws import Draws
 from zoo.inference.isolation import isolated
-from zoo.inference.nuts import run_chains
+from zoo.inference.nuts import Potential, run_chains
 from zoo.inference.pair import Blueprint
 from zoo.inference.tracing import TraceError
 from zoo.models import BNN
 from zoo.models.program import Layout
 from zoo.models.recipe import Recipe, require
 from zoo.results.record import Record
+from zoo.results.settings import of_model
 from zoo.results.verdicts import examined
 from zoo.results.weighing import mixed
 
@@ -26,6 +26,8 @@ CHAINS, DRAWS, FEWEST_DRAWS = 2, 300, 4
 HIDDEN, PRIOR_SCALE = (10,), 2.0
 MOST_WEIGHTS, MOST_WORK = 2000, 10_000_000
 """The work of one gradient is rows times weights."""
+FEWEST_DRAWS_TO_COMPILE = 300
+"""Over all chains of a network, whose draws each take hundreds of gradients."""
 _INSTEAD = "Use a guide, such as mean-field"
 
 
@@ -41,7 +43,7 @@ def sample(
     kl_weight = 1.0 if isinstance(options.kl_weight, str) else float(options.kl_weight)
     unused = [
         name
-        for name in ("lr", "batch_size", "validation", "compile")
+        for name in ("lr", "batch_size", "validation")
         if getattr(options, name) not in (None, "auto", 0)
     ]
     if unused:
@@ -56,18 +58,25 @@ def sample(
         pairs, rows = blueprint.build(range(chains), where), (x.to(where), values.to(where))
         for pair in pairs:
             pair.model.start_from(*rows)
-        total = 2 * draws * chains
+        long = recipe.hidden != () and draws * chains >= FEWEST_DRAWS_TO_COMPILE
+        compiles = long if options.compile == "auto" else options.compile
         with tqdm(
-            total=total, desc="nuts", unit=" draws", disable=not progress, leave=False
+            total=2 * draws * chains, unit=" draws", disable=not progress, leave=False
         ) as bar:
             try:
-                traces = run_chains(pairs, *rows, kl_weight, bar.update)
+                potential = Potential(
+                    pairs[0],
+                    *rows,
+                    kl_weight,
+                    "compiled" if compiles else "traced",
+                    lambda: bar.set_description_str("compiling"),
+                )
             except TraceError as error:
                 raise DataError(f"nuts cannot run this network: {error}. {_INSTEAD}.") from error
-    families = layout.families
-    settings = {k: v for k, v in recipe.options().items() if k != "network"} | {
+            bar.set_description_str("nuts")
+            traces = run_chains(pairs, potential, bar.update)
+    settings = of_model(blueprint, pairs[0].model) | {
         "guide": "nuts",
-        "likelihood": families[0] if len(set(families)) == 1 else families,
         "kl_weight": kl_weight,
         "members": chains,
         "steps": draws,
@@ -75,6 +84,7 @@ def sample(
         "recalibrated": False,
         "interrupted": False,
         "device": str(where),
+        "compile": potential.path == "compiled",
         "standardize": bool(reading["standardize"]) and not recipe.pretrained,
         "seed": seed,
     }
@@ -88,7 +98,7 @@ def _small(model: BNN, layout: Layout) -> BNN:
     choices: dict[str, Any] = {"prior_scale": PRIOR_SCALE}
     if model.network is None and not model.is_convolutional(layout):
         choices |= {"hidden": HIDDEN, "activation": "tanh", "noise": "per-column"}
-    return replace(model, **{k: v for k, v in choices.items() if getattr(model, k) == "auto"})
+    return model._settled(**choices)
 
 
 def _check_size(weights: int, rows: int) -> None:

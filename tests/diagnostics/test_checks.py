@@ -3,15 +3,16 @@ import pytest
 from scipy.special import softmax
 from scipy.stats import norm
 
-from zoo.diagnostics import Check, Diagnosis, checks, scores
+from zoo.diagnostics import Check, Diagnosis, checks, runs, scores
+from zoo.diagnostics.diagnosis import inapplicable, skipped
 
 GOOD, BAD = Check("good", True, "Fine."), Check("bad", np.False_, "Try again.")
-SKIPPED = checks.skipped("skipped", "Does not apply.")
+SKIPPED = skipped("skipped", "Too few rows.")
 NOTE = Check("loo", False, "High k.", decisive=False)
 
 
-def pass_rate(make_check, runs=100):
-    return np.mean([make_check(np.random.default_rng(seed)).passed for seed in range(runs)])
+def pass_rate(make_check):
+    return np.mean([make_check(np.random.default_rng(seed)).passed for seed in range(100)])
 
 
 @pytest.mark.parametrize(
@@ -34,13 +35,21 @@ def test_diagnosis_prints_and_looks_up():
         "Diagnosis: not ok (bad)",
         "  pass  good     Fine.",
         "  FAIL  bad      Try again.",
-        "  n/a   skipped  Does not apply.",
         "  note  loo      High k.",
+        "  n/a   skipped: Too few rows.",
     ]
     assert diagnosis["bad"].passed is False
     assert "loo" in diagnosis and "other" not in diagnosis
     with pytest.raises(KeyError, match="good"):
         diagnosis["other"]
+
+
+def test_checks_without_a_verdict_are_all_named_in_few_lines():
+    never = [inapplicable("a", "no guide"), inapplicable("b", "no latents")]
+    diagnosis = Diagnosis([GOOD, *never, skipped("c", "Pass rows."), skipped("d", "Pass rows.")])
+    lines = str(diagnosis).splitlines()[2:]
+    assert lines == ["  n/a   c, d: Pass rows.", "  n/a   a, b: Not for this fit."]
+    assert diagnosis["b"].message == "Does not apply: no latents."
 
 
 T = np.linspace(0, 1, 2000)
@@ -109,6 +118,12 @@ def test_convergence_is_not_misled_by_tuning_stages(curve, sound):
 def test_interval_calibration(rows, error, sound):
     rate = pass_rate(lambda rng: checks.interval_calibration(norm.cdf(rng.normal(0, error, rows))))
     assert abs(rate - sound) <= 0.03
+
+
+@pytest.mark.parametrize(("error", "word"), [(1, None), (10, "too narrow"), (0.1, "too wide")])
+def test_calibration_of_a_simulation(error, word):
+    check = runs.calibration(norm.cdf(np.random.default_rng(0).normal(0, error, 80)))
+    assert check.passed is (word is None) and (word or "") in check.message
 
 
 def test_interval_calibration_reports_the_faulty_outcome():

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 from scipy.special import logsumexp
-from scipy.stats import norm
+from scipy.stats import norm, t
 
-from zoo.diagnostics import Check, checks, generative, outcomes
-from zoo.diagnostics.diagnosis import NAMES
+from zoo.diagnostics import Check, generative, outcomes, tails
+from zoo.diagnostics.diagnosis import NAMES, completed
 from zoo.diagnostics.shift import outline_of, shift
 
 
@@ -68,13 +68,33 @@ def test_residual_shape(draw, seen, words):
     assert (words or "") in check(np.random.default_rng(0)).message
 
 
-def test_heavy_tails_are_told_from_noise_that_truly_varies():
+def test_shape_scores_are_log_densities():
     rng = np.random.default_rng(0)
-    spread = np.exp(rng.normal(0, 0.8, 300))
-    errors = spread * rng.normal(size=300)
-    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread)) is None
-    assert outcomes.heavy_tails(errors, norm.logpdf(errors, 0, spread[::-1])).verdict == "FAIL"
-    assert outcomes.heavy_tails(errors / spread, norm.logpdf(errors / spread, 0, 0.1)) is None
+    std = np.exp(rng.normal(size=2000))
+    errors = 2 * std * rng.standard_t(3, 2000)
+    normal, heavy = tails.shape_scores(errors, std)
+    assert heavy.argmax() == len(tails.POWERS) - 1
+    assert heavy[-1] == pytest.approx(t.logpdf(errors, 3, scale=2 * std).mean(), abs=0.003)
+    assert normal[0] == pytest.approx(norm.logpdf(errors, 0, np.sqrt(np.mean(errors**2))).mean())
+
+
+@pytest.mark.parametrize(
+    ("case", "heavy"),
+    [("varying", False), ("extrapolating", False), ("heavy", True), ("memorised", True)],
+)
+def test_heavy_tails_are_told_from_noise_that_varies_and_from_extrapolation(case, heavy):
+    def found(seed):
+        rng = np.random.default_rng(seed)
+        std = np.exp(rng.normal(0, 0.8 if case == "varying" else 0.2, 700))
+        errors = rng.standard_t(2, 700) if heavy else std * rng.normal(size=700)
+        if case == "extrapolating":
+            errors[500::20] *= 10
+        if case == "memorised":
+            std[:500] = np.maximum(np.abs(errors[:500]), 1)
+        trained = tails.shape_scores(errors[:500], std[:500])
+        return tails.heavy_tails(errors[500:], std[500:], trained) is not None
+
+    assert np.mean([found(seed) is heavy for seed in range(20)]) >= 0.95
 
 
 @pytest.mark.parametrize(("rows", "share", "sound"), [(20, 0.3, True), (300, 0.6, False)])
@@ -89,6 +109,9 @@ def test_latents_are_counted_on_any_scale():
     some = generative.latents(0.01 * (means * [1, 1, 0.02] + noise))
     assert (some.passed, some.value) == (True, 2)
     assert generative.latents(100 * (0.02 * means + noise)).passed is False
+    faint = 0.4 * means + noise
+    assert generative.latents(faint).passed and not generative.latents(faint, images=True).passed
+    assert generative.latents(2 * means + noise, images=True).passed
 
 
 @pytest.mark.parametrize(
@@ -135,7 +158,17 @@ def test_shift_finds_a_column_a_broken_relation_and_a_single_row():
     assert sum(values.size for values in outline.values()) < 30
 
 
+def test_shift_finds_a_column_that_moved_within_its_long_tail():
+    rng = np.random.default_rng(0)
+    train, new = rng.normal(size=(2, 400, 1))
+    train[1::70] = 10
+    outline = outline_of(train, 1)
+    assert shift(new, outline, ["a"]).passed and shift(new[:3] + 4, outline, ["a"]).passed
+    check = shift(new + 4, outline, ["a"])
+    assert check.passed is False and "'a' lies beyond" in check.message
+
+
 def test_completed_lists_every_check_and_passes_none_unasked():
-    diagnosis = checks.completed([Check("shift", False, ""), Check("shift", True, "")], "No.")
+    diagnosis = completed([Check("shift", False, ""), Check("shift", True, "")], "No.")
     assert sorted(check.name for check in diagnosis) == sorted(NAMES)
     assert [check.passed for check in diagnosis] == [True] + [None] * (len(NAMES) - 1)

@@ -63,6 +63,12 @@ def test_latent_table_takes_every_column_type():
     assert len(drawn(plots.latent_table(table[[NAME]], None, None))) == 1
 
 
+def test_whole_numbers_get_a_bin_each_despite_rounding():
+    table = pd.DataFrame({"count": [1, 2, 3, 3]})
+    (ax,) = drawn(plots.latent_table(table, table - 1e-6, None))
+    assert ax.patches[0].get_data().edges.tolist() == [0.5, 1.5, 2.5, 3.5]
+
+
 @pytest.mark.parametrize("history", [[], [1.0], [3, np.nan, 2, 1]])
 def test_loss_takes_any_history(history):
     (ax,) = drawn(plots.loss(history))

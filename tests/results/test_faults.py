@@ -43,6 +43,14 @@ def test_shifted_inputs_need_neither_outcomes_nor_the_training_rows(sound):
         loaded.diagnose(pd.DataFrame({"other": [1.0]}))
 
 
+def test_the_training_rows_do_not_pass_for_unseen_ones():
+    x, y = line(60)
+    result = pickle.loads(pickle.dumps(brief(zoo.BNN(hidden=()), "map", x, y)))
+    again = result.diagnose(x, y)
+    assert again["overfitting"].passed is None and "training rows" in again["shift"].message
+    assert result.diagnose(*line(60, seed=1))["overfitting"].passed is not None
+
+
 def test_stopped_after_20_steps():
     assert "convergence" in failed(brief(zoo.BNN(), "map", *curved(), steps=20).diagnose())
 

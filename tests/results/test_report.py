@@ -58,7 +58,7 @@ def test_the_command_reports_on_a_fit_saved_without_its_rows(tmp_path):
 def test_images_given_labels_are_judged_by_their_samples(tmp_path):
     images, labels = bars(40)
     result = brief(zoo.VAE(hidden=(8,)), "map", labels, images, steps=3)
-    diagnosis = result.diagnose(labels, images)
+    diagnosis = result.diagnose(*bars(40, seed=1)[::-1])
     assert diagnosis["calibration"].passed is None and diagnosis["copying"].passed
     assert not diagnosis["realism"].decisive
     pickle.loads(pickle.dumps(result)).report(tmp_path / "page.html", labels, images)
@@ -75,6 +75,7 @@ def test_gaussian_processes_are_checked_reported_and_exported(tmp_path, model, t
     diagnosis = result.diagnose(new)
     assert None not in (diagnosis[name].passed, diagnosis["overfitting"].passed)
     assert diagnosis["loo"].passed is diagnosis["k-hat"].passed is None
+    assert ("latent" in diagnosis["loo"].message) is (target is None)
     result.report(tmp_path / "page.html", new)
     assert type(model).__name__ in Page(tmp_path / "page.html").text
     exported = result.to_arviz(draws=5)

@@ -5,14 +5,19 @@ from scipy.ndimage import median_filter
 from scipy.special import bdtr, bdtrc
 
 from zoo.diagnostics.arviz import pareto_k, psis_loo
-from zoo.diagnostics.diagnosis import Check, completed, skipped
+from zoo.diagnostics.diagnosis import (
+    FALSE_ALARM,
+    FEWEST_ROWS,
+    Check,
+    completed,
+    inapplicable,
+    skipped,
+)
 from zoo.diagnostics.scores import expected_calibration_error, reliability
 
 __all__ = ["completed", "skipped"]
 
-FEWEST_ROWS = 10
 FEWEST_STEPS = 100
-FALSE_ALARM = 0.01
 # A sound fit's errors are often more peaked than a Normal's, which fills its middle interval.
 SOUND_COVERAGE = {0.9: (0.87, 0.93), 0.5: (0.43, 0.65)}
 ECE_TOLERANCE = 0.03
@@ -150,23 +155,23 @@ def generalisation(train_log_density: np.ndarray, heldout_log_density: np.ndarra
     below = heldout.searchsorted(train, "left") + heldout.searchsorted(train, "right")
     auc = below.mean() / (2 * m)
     passed = auc <= HIGHEST_AUC + 2 * np.sqrt((n + m + 1) / (12 * n * m))
-    seen, unseen = float(np.median(train)), float(np.median(heldout))
-    message = f"Median log density is {seen:.2f} on training rows, {unseen:.2f} on {m:,} held out."
+    gap = float(np.median(train) - np.median(heldout))
+    message = f"The median training row scores {gap:.2f} nats above that of {m:,} held-out rows."
     if not passed:
         message += (
             f" A training row scores higher {auc:.0%} of the time. "
             "Try a smaller network, fewer `steps` or a higher `kl_weight`."
         )
-    return Check(name, passed, message, seen - unseen)
+    return Check(name, passed, message, gap)
 
 
 def loo(log_likelihood: np.ndarray) -> Check:
     """PSIS-LOO from (draws, rows). It only informs, since most sound networks have a high k."""
     name = "loo"
     if not np.isfinite(log_likelihood).all():
-        return skipped(name, "Some log likelihoods are not finite.")
+        return inapplicable(name, "some log likelihoods are not finite")
     if not np.ptp(log_likelihood, axis=0).any():
-        return skipped(name, "Every draw is the same, so there is nothing to reweight.")
+        return inapplicable(name, "every draw is the same, so there is nothing to reweight")
     elpd, se, k = psis_loo(log_likelihood)
     high = int((k > HIGHEST_PARETO_K).sum())
     message = (
@@ -186,7 +191,7 @@ def k_hat(log_ratios: np.ndarray) -> Check:
     """
     name = "k-hat"
     if not np.isfinite(log_ratios).all():
-        return skipped(name, "Some log densities are not finite.")
+        return inapplicable(name, "some log densities are not finite")
     k = pareto_k(log_ratios)
     message = f"The guide's Pareto k is {k:.2f}"
     if k <= HIGHEST_PARETO_K:

@@ -4,6 +4,8 @@ import textwrap
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+FEWEST_ROWS = 10
+FALSE_ALARM = 0.01
 NAMES = (
     *("convergence", "signal", "overfitting", "calibration", "predictive"),
     *("latents", "copying", "realism", "shift", "loo", "k-hat", "divergences"),
@@ -26,6 +28,7 @@ class Check:
 
     @property
     def verdict(self) -> str:
+        """As printed: "pass", "FAIL", "note" or "n/a"."""
         if self.passed is None:
             return "n/a"
         return "pass" if self.passed else "FAIL" if self.decisive else "note"
@@ -63,22 +66,36 @@ class Diagnosis:
         return "ok" if self.ok else f"not ok ({failed or 'nothing could be checked'})"
 
     def __repr__(self) -> str:
+        """Checks that wait for the same thing share a line, as do all that can never apply."""
         width = max((len(check.name) for check in self), default=0)
+        rows = [(c.verdict, f"{c.name:{width}}  ", c.message) for c in self if c.passed is not None]
+        unchecked: dict[str, list[str]] = {}
+        for check in sorted(self, key=lambda check: not check.decisive):
+            if check.passed is None:
+                why = check.message if check.decisive else "Not for this fit."
+                unchecked.setdefault(why, []).append(check.name)
+        rows += [("n/a", "", f"{', '.join(names)}: {why}") for why, names in unchecked.items()]
         lines = [f"Diagnosis: {self._summary}"]
-        for check in self:
-            head = f"  {check.verdict:4}  {check.name:{width}}  "
+        for verdict, name, message in rows:
+            head = f"  {verdict:4}  {name}"
             lines += textwrap.wrap(
-                check.message, 100, initial_indent=head, subsequent_indent=" " * len(head)
+                message, 100, initial_indent=head, subsequent_indent=" " * len(head)
             ) or [head]
         return "\n".join(lines)
 
 
 def skipped(name: str, why: str) -> Check:
-    """A check that does not apply."""
+    """A check that lacks the rows for a verdict."""
     return Check(name, None, why)
+
+
+def inapplicable(name: str, why: str) -> Check:
+    """A check that no rows could give a verdict on, for this fit."""
+    return Check(name, None, f"Does not apply: {why}.", decisive=False)
 
 
 def completed(checks: Iterable[Check], why: str) -> Diagnosis:
     """Every standard check, those that apply first. Of two with one name, the later stands."""
-    by_name = {name: skipped(name, why) for name in NAMES} | {c.name: c for c in checks}
+    by_name = {name: Check(name, None, why, decisive=False) for name in NAMES}
+    by_name |= {check.name: check for check in checks}
     return Diagnosis(sorted(by_name.values(), key=lambda check: check.passed is None))

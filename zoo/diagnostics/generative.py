@@ -3,31 +3,38 @@
 import numpy as np
 from scipy.stats import rankdata
 
-from zoo.diagnostics.checks import FEWEST_ROWS
-from zoo.diagnostics.diagnosis import Check, skipped
+from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 
 ACTIVE_SHARE = 0.05
+LEAST_IMAGE_NATS = 1.0
 COPY_RATIO = 0.5
 MOST_EXTRA_COPIES = 0.1
 HIGHEST_AUC = 0.8
 _NEIGHBOURS = 10
 
 
-def latents(z: np.ndarray, decisive: bool = True) -> Check:
+def latents(z: np.ndarray, decisive: bool = True, images: bool = False) -> Check:
     """The number of dimensions whose mean varies over the rows (Burda et al., 2016).
 
     `z` is (rows, draws, dimensions). The variance of the means is taken as a share of that of all
     the draws, since a learned prior has no fixed scale.
     Spare dimensions are meant to switch off, so only the collapse of all of them is a fault.
+    Pixels are never nearly independent, so for `images` it is one too if the latent holds almost
+    nothing: −½ Σ log(1 − share) nats, were it Normal.
     """
-    active = int((z.mean(axis=1).var(axis=0) > ACTIVE_SHARE * z.var(axis=(0, 1))).sum())
+    shares = z.mean(axis=1).var(axis=0) / np.maximum(z.var(axis=(0, 1)), 1e-30)
+    active = int((shares > ACTIVE_SHARE).sum())
+    nats = -np.log1p(-shares.clip(0, 0.999)).sum() / 2
+    passed = active > 0 and (nats > LEAST_IMAGE_NATS or not images)
     message = f"{active} of {z.shape[2]} latent dimensions are in use."
     if not active:
         message += (
             " All have collapsed to the prior, so the fit takes columns to be independent. "
             "Unless they are, lower `beta`, `noise` or `kl_weight`, or train longer."
         )
-    return Check("latents", active > 0, message, active, decisive)
+    elif not passed:
+        message += f" They hold only {nats:.1f} nats of an image: train longer, or lower `beta`."
+    return Check("latents", passed, message, active, decisive)
 
 
 def _distances(points: np.ndarray, to: np.ndarray) -> np.ndarray:

@@ -2,10 +2,9 @@
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import lmoment, t
+from scipy.stats import lmoment
 
-from zoo.diagnostics.checks import FEWEST_ROWS
-from zoo.diagnostics.diagnosis import Check, skipped
+from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 
 SIGNAL_NEEDED = 3.0
 """Nats over all rows. Inputs that say nothing reach it with probability below e⁻³."""
@@ -13,8 +12,6 @@ LEAST_SIGNAL, PROMISING_SIGNAL = 0.002, 0.1
 MOST_GAP = 0.5
 MOST_SKEW, MOST_KURTOSIS = 0.15, 0.25
 """L-moment ratios, which are 0 and 0.12 for a Normal, and 0 and 0.29 for a Student-t(3)."""
-TAIL_GAIN, TAIL_TIE = 0.15, 0.05
-"""Nats a row by which a Student-t must beat a Normal, and within which it ties with the fit."""
 SOUND_SPREAD = (0.25, 2.0)
 MOST_SHARE_ERROR = 0.05
 _NORMAL_MEDIAN = 0.6745
@@ -110,31 +107,6 @@ def residual_shape(pit: np.ndarray, seen: bool = False) -> Check:
     if skewed:
         message += " They are skewed: try likelihood='log-normal', or a VAE with this outcome."
     return Check(name, not (heavy or skewed), message, kurtosis)
-
-
-def heavy_tails(errors: np.ndarray, log_density: np.ndarray) -> Check | None:
-    """The failure, if any, of a Normal likelihood whose varying noise only imitates heavy tails.
-
-    That hides them from `residual_shape`. It shows when one Student-t for all the errors beats one
-    Normal, by the value, and does as well as the fit's own densities. Mild tails that cost the
-    fit nothing only inform.
-    """
-    known = np.isfinite(errors)
-    errors, log_density = errors[known].astype(float), log_density[known]
-    if len(errors) < 2 * FEWEST_ROWS or not (typical := np.median(np.abs(errors))):
-        return None
-    shapes = [(df, typical * width) for df in (1, 2, 3, 5) for width in np.geomspace(0.7, 2, 10)]
-    heavy = max((t.logpdf(errors, df, scale=scale) for df, scale in shapes), key=np.mean)
-    gain = float(heavy.mean() + np.log(2 * np.pi * np.e * np.mean(errors**2)) / 2)
-    over_fit = np.minimum(heavy - log_density, 12).mean()
-    if gain < max(TAIL_GAIN, 6 / len(errors)) or over_fit < -TAIL_TIE:
-        return None
-    message = (
-        f"A Student-t explains the errors of {len(errors):,} rows {gain:.2f} nats a row better "
-        "than a Normal. The tails are too heavy: try likelihood='student-t'."
-    )
-    harmful = bool(over_fit > TAIL_TIE or gain > 2 * TAIL_GAIN)
-    return Check("predictive", False, message, gain, harmful)
 
 
 def class_shares(probs: np.ndarray, codes: np.ndarray, seen: bool = False) -> Check:

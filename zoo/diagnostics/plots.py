@@ -8,19 +8,18 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from zoo.diagnostics.marginals import marginal
 from zoo.diagnostics.scores import expected_calibration_error, reliability
+from zoo.diagnostics.style import ACCENT, DATA, MODEL, panels, short
 
 if TYPE_CHECKING:
     import pandas as pd
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 
-    from zoo.diagnostics.canvas import Canvas
-
-MODEL, ACCENT, DATA = "#2a6fb0", "#d9622b", "#444444"
 MOST_POINTS = 2000
 MOST_PANELS = 15
-MOST_LEVELS = 10
+MOST_CLASSES = 20
 
 
 def curve(
@@ -36,7 +35,7 @@ def curve(
     y_name: str,
 ) -> Figure:
     """The prediction along `grid`, a single input, over the data `x`, `y` if there is any."""
-    figure, (ax,) = _panels(1, (7, 4.2))
+    figure, (ax,) = panels(1, (7, 4.2))
     ax.fill_between(grid, low, high, color=MODEL, alpha=0.15, lw=0, label="predictive interval")
     band = mean - epistemic_std, mean + epistemic_std
     ax.fill_between(grid, *band, color=MODEL, alpha=0.35, lw=0, label="± epistemic std")
@@ -57,7 +56,7 @@ def predicted_against_observed(
     The prediction is on the horizontal axis: that way round, a calibrated model scatters evenly
     about the diagonal, however weak it is.
     """
-    figure, axes = _panels(min(len(names), MOST_PANELS), (5, 4.6))
+    figure, axes = panels(min(len(names), MOST_PANELS), (5, 4.6))
     for column, ax in enumerate(axes):
         known = np.isfinite(y[:, column])
         seen, centre, lower, upper = (each[known, column] for each in (y, mean, low, high))
@@ -68,7 +67,7 @@ def predicted_against_observed(
             at = shown[rows[shown]]
             ax.plot(centre[at], seen[at], ".", color=colour, ms=5, label=label)
         ax.set(xlabel="predicted mean", ylabel="observed")
-        ax.set_title(f"{_short(names[column])}\n{inside.sum():,} of {len(seen):,} rows inside")
+        ax.set_title(f"{short(names[column])}\n{inside.sum():,} of {len(seen):,} rows inside")
         if len(seen):
             ax.axline((centre[0], centre[0]), slope=1, color=DATA, lw=0.8, ls="--")
     axes[0].legend(frameon=False, loc="upper left")
@@ -77,7 +76,7 @@ def predicted_against_observed(
 
 def classification(probs: np.ndarray, codes: np.ndarray, *, classes: Sequence[Any]) -> Figure:
     """The reliability diagram, its dots sized by their rows, and the confusion matrix."""
-    figure, (left, right) = _panels(2, (4.8, 4.5))
+    figure, (left, right) = panels(2, (4.8, 4.5))
     rows, confidence, accuracy = reliability(probs, codes)
     left.plot([0, 1], [0, 1], color=DATA, lw=0.8, ls="--")
     left.scatter(confidence, accuracy, 15 + 250 * rows / rows.sum(), MODEL, alpha=0.8)
@@ -89,8 +88,8 @@ def classification(probs: np.ndarray, codes: np.ndarray, *, classes: Sequence[An
     right.imshow(counts, cmap="Blues", vmin=0)
     right.set(xlabel="predicted", ylabel="observed")
     right.set_title(f"Confusion: {counts.trace() / counts.sum():.1%} right")
-    if len(classes) <= 2 * MOST_LEVELS:
-        labels = [_short(label, 18) for label in classes]
+    if len(classes) <= MOST_CLASSES:
+        labels = [short(label, 18) for label in classes]
         slant: dict[str, Any] = {"rotation": 40, "ha": "right"} if len("".join(labels)) > 30 else {}
         right.set_xticks(range(len(labels)), labels, **slant)
         right.set_yticks(range(len(labels)), labels)
@@ -109,7 +108,7 @@ def latent_images(
     """Generated images, then whichever there are of data, its reconstructions and its latents."""
     named = {"Generated": samples, "Data": originals, "Reconstructed": reconstructions}
     grids = {title: image_grid(each[:64]) for title, each in named.items() if each is not None}
-    figure, axes = _panels(len(grids) + (z is not None), (3.6, 3.8))
+    figure, axes = panels(len(grids) + (z is not None), (3.6, 3.8))
     for ax, (title, grid) in zip(axes, grids.items(), strict=False):
         ax.imshow(grid, cmap="gray", vmin=0, vmax=255, interpolation="nearest")
         ax.set_title(title)
@@ -122,11 +121,11 @@ def latent_images(
 def latent_table(samples: pd.DataFrame, data: pd.DataFrame | None, z: np.ndarray | None) -> Figure:
     """The first columns' distributions, generated against real, and the data's latents."""
     columns = list(samples.columns[:MOST_PANELS])
-    figure, axes = _panels(len(columns) + (z is not None), (3.3, 2.6))
+    figure, axes = panels(len(columns) + (z is not None), (3.3, 2.6))
     for ax, column in zip(axes, columns, strict=False):
         real = None if data is None or column not in data else data[column].dropna()
-        _marginal(ax, samples[column].dropna(), real)
-        ax.set_title(_short(column), size=10)
+        marginal(ax, samples[column].dropna(), real)
+        ax.set_title(short(column), size=10)
     if z is not None:
         _latent_map(axes[-1], z)
     handles = axes[0].get_legend_handles_labels()
@@ -136,7 +135,7 @@ def latent_table(samples: pd.DataFrame, data: pd.DataFrame | None, z: np.ndarray
 
 def loss(history_loss: np.ndarray) -> Figure:
     """The loss per step and its running median, scaled so that the start does not hide the end."""
-    figure, (ax,) = _panels(1, (7, 3.6))
+    figure, (ax,) = panels(1, (7, 3.6))
     values = np.asarray(history_loss, float)
     steps = np.flatnonzero(np.isfinite(values))
     ax.plot(steps + 1, values[steps], color=MODEL, alpha=0.25, lw=0.6)
@@ -168,67 +167,6 @@ def image_grid(images: np.ndarray) -> np.ndarray:
     return grid if channels == 3 else grid[..., 0]
 
 
-def _panels(count: int, size: tuple[float, float]) -> tuple[Canvas, list[Axes]]:
-    from zoo.diagnostics.canvas import Canvas
-
-    rows = math.ceil(count / 4)
-    columns = math.ceil(count / rows)
-    figure = Canvas(figsize=(size[0] * columns, size[1] * rows), layout="constrained")
-    axes = [figure.add_subplot(rows, columns, index + 1) for index in range(count)]
-    for ax in axes:
-        ax.spines[["top", "right"]].set_visible(False)
-    return figure, axes
-
-
-def _marginal(ax: Axes, generated: pd.Series, real: pd.Series | None) -> None:
-    series = [("generated", MODEL, generated)]
-    if real is not None and len(real):
-        series.insert(0, ("data", DATA, real))
-    kinds = {values.dtype.kind for *_, values in series}
-    if kinds <= set("iuf") or kinds == {"M"}:
-        dtype = "datetime64[us]" if "M" in kinds else "float64"
-        numbers = [np.asarray(ax.convert_xunits(_on_axis(ax, v, dtype))) for *_, v in series]
-        edges = _edges(np.concatenate(numbers))
-        for (label, colour, _), values in zip(series, numbers, strict=True):
-            share = np.histogram(values, edges)[0] / max(len(values), 1)
-            ax.stairs(share, edges, fill=True, color=colour, alpha=0.45, label=label)
-        ax.set_yticks([])
-        ax.tick_params("x", labelrotation=30 * ("M" in kinds), labelsize=8)
-        return
-    shares = [values.map(_level).value_counts(normalize=True) for *_, values in series]
-    levels = list(dict.fromkeys(level for each in shares for level in each.index))[:MOST_LEVELS]
-    for index, (label, colour, _) in enumerate(series):
-        at = np.arange(len(levels)) + 0.4 * (index - (len(series) - 1) / 2)
-        lengths = shares[index].reindex(levels, fill_value=0)
-        ax.barh(at, lengths, 0.4, color=colour, alpha=0.55, label=label)
-    ax.set_yticks(range(len(levels)), [_short(level, 16) for level in levels])
-    ax.tick_params(labelsize=8)
-    ax.invert_yaxis()
-
-
-def _on_axis(ax: Axes, values: pd.Series, dtype: str) -> np.ndarray:
-    """The finite values, having taught the axis their unit if they are dates."""
-    array = values.to_numpy(dtype)
-    ax.xaxis.update_units(array)
-    return array[np.isfinite(array)]
-
-
-def _edges(values: np.ndarray) -> np.ndarray:
-    """Histogram bins; whole numbers get whole-numbered widths, or they would draw a comb."""
-    low, high = (values.min(), values.max()) if len(values) else (0, 0)
-    if low == high:
-        return low + np.array([-0.5, 0.5]) * max(abs(low) / 10, 1)
-    if (values == values.round()).all():
-        width = math.ceil((high - low + 1) / 25)
-        return low - 0.5 + width * np.arange((high - low) // width + 2)
-    return np.linspace(low, high, 26)
-
-
-def _level(value: object) -> str:
-    """A category as text, such that 1 and 1.0 (a column with gaps) are one level."""
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
-
-
 def _latent_map(ax: Axes, z: np.ndarray) -> None:
     """The two latent dimensions that vary most: the others may have collapsed to the prior."""
     z = z[_some(len(z))]
@@ -243,8 +181,3 @@ def _latent_map(ax: Axes, z: np.ndarray) -> None:
 
 def _some(count: int, most: int = MOST_POINTS) -> np.ndarray:
     return np.sort(np.random.default_rng(0).choice(count, min(count, most), replace=False))
-
-
-def _short(label: object, width: int = 36) -> str:
-    text = " ".join(str(label).split())
-    return text if len(text) <= width else text[: width - 1] + "…"

@@ -5,11 +5,11 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy.special import bdtrc
 
-from zoo.diagnostics.checks import FALSE_ALARM, FEWEST_ROWS
-from zoo.diagnostics.diagnosis import Check, skipped
+from zoo.diagnostics.diagnosis import FALSE_ALARM, FEWEST_ROWS, Check, skipped
 
-MOST_FAR = 0.1
+MOST_FAR, MOST_IN_FRINGE = 0.1, 0.5
 _AXES, _MOST_FEATURES = 16, 4096
+_CURE = "Answers there are extrapolation: check the units, or train on rows like these."
 
 
 def _thinned(points: np.ndarray) -> np.ndarray:
@@ -25,7 +25,7 @@ def _distance(points: np.ndarray, outline: Mapping[str, np.ndarray]) -> np.ndarr
 
 
 def outline_of(points: np.ndarray, numbers: int) -> dict[str, np.ndarray]:
-    """An ellipsoid round the points, and a range for each of the first `numbers` features.
+    """An ellipsoid round the points, and two ranges for each of the first `numbers` features.
 
     Half of the points shape the ellipsoid and the others size it, as new rows would find it.
     """
@@ -39,28 +39,40 @@ def outline_of(points: np.ndarray, numbers: int) -> dict[str, np.ndarray]:
     rest = (total - variances.sum()) / max(len(centre) - kept, 1)
     variances = np.append(variances, rest) + 0.01 * total / len(centre) + 1e-12
     outline = {"centre": centre, "axes": axes[:kept], "variances": variances}
-    low, high = np.quantile(points[:, :numbers], [0.005, 0.995], axis=0)
+    low, high, *bulk = np.quantile(points[:, :numbers], [0.005, 0.995, 0.025, 0.975], axis=0)
     margin = (0.05 + 5 / len(points)) * (high - low)
     reach = (1.1 + 10 / len(points)) * np.quantile(_distance(points[1::2], outline), [0.99])
     outline |= {"reach": reach, "low": low - margin, "high": high + margin}
+    outline["bulk"] = np.stack([bulk[0] - margin, bulk[1] + margin])
     return {name: values.astype(np.float32) for name, values in outline.items()}
+
+
+def _crowded_fringe(numbers: np.ndarray, bulk: np.ndarray, names: Sequence[str]) -> Check | None:
+    """A long tail stretches a column's range so far that the whole column can move within it."""
+    beyond, rows = ((numbers < bulk[0]) | (numbers > bulk[1])).sum(axis=0), len(numbers)
+    most = int(beyond.max(initial=0))
+    if not most or bdtrc(most - 1, rows, MOST_IN_FRINGE) >= FALSE_ALARM:
+        return None
+    message = (
+        f"In {most:,} of {rows:,} rows, {names[beyond.argmax()]!r} lies beyond the middle 95% of "
+        f"its training values. {_CURE}"
+    )
+    return Check("shift", False, message, most / rows)
 
 
 def shift(points: np.ndarray, outline: Mapping[str, np.ndarray], names: Sequence[str]) -> Check:
     """The share of rows outside the ellipsoid, or outside one column's range if that is more."""
     name = "shift"
-    if "reach" not in outline:
+    if "bulk" not in outline:
         return skipped(name, "The fit keeps no outline of its training rows: it had too few.")
     numbers = points[:, : len(outline["low"])]
     outside = ((numbers < outline["low"]) | (numbers > outline["high"])).sum(axis=0)
     far = int(max((_distance(points, outline) > outline["reach"]).sum(), outside.max(initial=0)))
     share = far / len(points)
     message = f"{far:,} of {len(points):,} rows lie far from the training data."
-    if share <= MOST_FAR:
-        return Check(name, True, message, share)
-    if outside.max(initial=0) > far / 2:
+    if share > MOST_FAR and outside.max(initial=0) > far / 2:
         message += f" {names[outside.argmax()]!r} is out of its range in {outside.max():,}."
-    if bdtrc(far - 1, len(points), MOST_FAR) >= FALSE_ALARM and share < 1:
-        return Check(name, True, f"{message} That may be chance.", share)
-    message += " Answers there are extrapolation: check the units, or train on rows like these."
-    return Check(name, False, message, share)
+    if share == 1 or (far and bdtrc(far - 1, len(points), MOST_FAR) < FALSE_ALARM):
+        return Check(name, False, f"{message} {_CURE}", share)
+    message += " That may be chance." * (share > MOST_FAR)
+    return _crowded_fringe(numbers, outline["bulk"], names) or Check(name, True, message, share)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from scipy.stats import binom
 
-from zoo.diagnostics.plots import DATA, MODEL, _panels
+from zoo.diagnostics.style import DATA, MODEL, panels
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 def pit(counts: np.ndarray) -> Figure:
     """A histogram of the predictive CDF at the outcomes, and the band that true ones stay in."""
-    figure, (ax,) = _panels(1, (7, 3.2))
+    figure, (ax,) = panels(1, (7, 3.2))
     bins, total = len(counts), int(counts.sum())
     ax.bar((np.arange(bins) + 0.5) / bins, counts, 0.94 / bins, color=MODEL, alpha=0.7)
     band = binom.interval(0.99, total, 1 / bins)
@@ -28,7 +28,7 @@ def pit(counts: np.ndarray) -> Figure:
 
 def chains(potential: np.ndarray) -> Figure:
     """Each chain's potential (chains, draws) after warm-up. They should overlap, with no trend."""
-    figure, (ax,) = _panels(1, (7, 3.2))
+    figure, (ax,) = panels(1, (7, 3.2))
     ax.plot(potential.T, lw=0.7, alpha=0.8)
     ax.set(xlabel="draw", ylabel="potential (nats per row)")
     return figure.literal()

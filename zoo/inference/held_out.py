@@ -18,8 +18,7 @@ Evidence = dict[str, np.ndarray]
 """What the checks need to know, in the model's units, with an entry for each row.
 
 Always `log_density`, and perhaps `train_log_density`, of some training rows. If the fit `predicts`,
-also `y` and `log_ratio`; for numbers `pit`, `mean` and `cell_log_density`; and for classes
-`probs{column}`.
+also `y` and `log_ratio`; for numbers `pit`, `mean` and `std`; and for classes `probs{column}`.
 """
 
 _STRANGERS = 16
@@ -71,8 +70,8 @@ def gather(
             if not model.latent:
                 part["log_density"] = mixture.log_prob(own)
             if not all(classes):
-                part |= {"pit": mixture.pit(own), "mean": mixture.moments()[0]}
-                part["cell_log_density"] = mixture.cell_log_prob(own)
+                mean, doubt, noise = mixture.moments()
+                part |= {"pit": mixture.pit(own), "mean": mean, "std": (doubt + noise).sqrt()}
             labelled = np.flatnonzero(classes).tolist()
             parts.append(part | {f"probs{i}": mixture.class_probs(i).mean(0) for i in labelled})
     return _joined([{name: v.cpu().numpy() for name, v in part.items()} for part in parts])

@@ -10,8 +10,11 @@ from pyro.infer import MCMC, NUTS
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from zoo.inference import backends, tracing
+from zoo.inference import tracing
 from zoo.inference.pair import Pair
+from zoo.inference.step import runner
+
+Hook = Callable[[], Any]
 
 NOISE_PRIOR = 2.0
 """The standard deviation of a Normal prior on each log scale or log shape, around its start."""
@@ -36,10 +39,13 @@ class _Known(torch.autograd.Function):
 class Potential:
     """−log p(y | x, w, θ) / kl_weight − log p(w) − log p(θ), where θ sets the noise.
 
-    A point is the flat weights followed by θ. Pyro runs once, to be traced.
+    A point is the flat weights followed by θ. Pyro runs once, to be traced. `path` is "compiled"
+    or "traced": as asked, and afterwards as it came out.
     """
 
-    def __init__(self, pair: Pair, x: Tensor, y: Tensor, kl_weight: float) -> None:
+    def __init__(
+        self, pair: Pair, x: Tensor, y: Tensor, kl_weight: float, path: str, on_compile: Hook
+    ) -> None:
         model, guide = pair.model, pair.guide
         theta = list(model.likelihood.parameters())
         self.centre = parameters_to_vector([y.new_zeros(0), *theta]).detach()
@@ -58,15 +64,22 @@ class Potential:
 
         inputs = [guide.weights[0].clone().requires_grad_(), *theta]
         graph = tracing.trace(parts, inputs)
-        self._sizes, self._constants = [len(t.flatten()) for t in inputs], graph.constants
-        self._shapes = [tensor.shape for tensor in inputs]
-        example = [tensor.detach() for tensor in (*inputs, *graph.constants)]
-        self._run = backends.interpreted(graph.module, example)
+        self._constants = [constant.contiguous() for constant in graph.constants]
+
+        def at(point: Tensor, *constants: Tensor) -> Sequence[Tensor]:
+            pieces = point.split([tensor.numel() for tensor in inputs])
+            shaped = (piece.view(like.shape) for piece, like in zip(pieces, inputs, strict=True))
+            return graph.module(*shaped, *constants)
+
+        example = [parameters_to_vector(inputs).detach(), *self._constants]
+        whole = tracing.trace(at, example)
+        self._run, self.path = runner(
+            whole.fingerprint(), lambda: whole.module, example, path, on_compile
+        )
 
     def at(self, point: Tensor) -> Sequence[Tensor]:
         """The potential, its gradient, and the log likelihood."""
-        pieces = map(Tensor.view, point.split(self._sizes), self._shapes)
-        return self._run([*pieces, *self._constants])
+        return self._run([point, *self._constants])
 
     def __call__(self, position: dict[str, Tensor]) -> Tensor:
         return _Known.apply(position["point"], lambda point: self.at(point)[:2])
@@ -80,18 +93,16 @@ def _hold_noise(pairs: Sequence[Pair]) -> None:
         vector_to_parameters(median.clone(), pair.model.likelihood.parameters())
 
 
-def run_chains(
-    pairs: Sequence[Pair], x: Tensor, y: Tensor, kl_weight: float, tick: Callable[[], Any]
-) -> dict[str, Tensor]:
+def run_chains(pairs: Sequence[Pair], potential: Potential, tick: Hook) -> dict[str, Tensor]:
     """Fill each pair's `Draws` with a chain, after a warm-up as long. Call it under `isolated`.
 
     Returns each draw's potential and log likelihood, per row: (chains, draws).
     """
-    potential = Potential(pairs[0], x, y, kl_weight)
     history = []
     for pair in pairs:
         guide, sites = pair.guide, pair.model.priors.sites
-        start = torch.cat([*(site.init().flatten().to(y) for site in sites), potential.centre])
+        weights = parameters_to_vector(site.init() for site in sites).to(potential.centre)
+        start = torch.cat([weights, potential.centre])
         kernel = NUTS(
             potential_fn=potential,
             full_mass=len(start) <= _MOST_DENSE,
@@ -112,5 +123,5 @@ def run_chains(
         scores = (potential.at(point) for point in points)
         history.append(torch.tensor([(energy, fit) for energy, _, fit in scores]))
     _hold_noise(pairs)
-    energy, fit = (torch.stack(history) / len(x)).unbind(-1)
+    energy, fit = (torch.stack(history) / pairs[0].model.layout.rows).unbind(-1)
     return {"loss": energy, "likelihood": fit}

@@ -16,7 +16,7 @@ from zoo.inference.held_out import spread_out
 from zoo.inference.isolation import isolated
 from zoo.inference.pair import Pair
 from zoo.inference.posterior import Posterior
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import require_count
 from zoo.results.units import in_user_units, log_jacobian
 from zoo.results.weighing import chain_draws
 
@@ -27,7 +27,7 @@ _PRIOR_DRAWS = 100
 
 def draw_count(members: Sequence[Pair], asked: int | None) -> int:
     """Whole chains of one length from a sampler, and from a guide as many as fit in memory."""
-    require("draws", asked, asked is None or is_positive(asked, True), "a positive whole number")
+    require_count("draws", asked, optional=True)
     model = members[0].model
     if stored := chain_draws(members):
         if asked is not None and (asked > stored or asked % len(members)):

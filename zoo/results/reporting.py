@@ -14,18 +14,18 @@ from zoo.results.weighing import chain_draws
 def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any, y: Any) -> None:
     """`data` is None, or rows that the fit can score."""
     layout, figures, tables = record.blueprint.layout, {}, {}
-    counts = record.summary.get("pit_counts")
+    counts, which = record.summary.get("pit_counts"), "held-out outcomes"
     if data is not None:
         tables["Scores on the rows given"] = fit.evaluate(data, y)
         figures["The fit on the rows given"] = fit.plot(data, y)
         if counts is not None or (predicts(layout) and not all(layout.classes)):
-            counts = pit_counts(fit._evidence(data, y))
+            counts, which = pit_counts(fit._evidence(data, y)), "the outcomes given"
     elif record.data is not None:
         figures["The fit on its training rows, which flatter it"] = fit.plot()
     elif layout.inputs is None:
         figures["Samples"] = fit.plot()
     if counts is not None:
-        figures["Where unseen outcomes fell in their predictions"] = traces.pit(counts)
+        figures[f"Where {which} fell in their predictions"] = traces.pit(counts)
     if chain_draws(record.members):
         figures["The chains"] = traces.chains(fit.history["loss"].reshape(len(record.members), -1))
     else:

@@ -7,8 +7,10 @@ import numpy as np
 from torch import Tensor
 
 from zoo.data import Table
-from zoo.diagnostics import Check, Diagnosis, checks, outcomes
+from zoo.diagnostics import Check, Diagnosis, checks, outcomes, tails
+from zoo.diagnostics.diagnosis import completed, inapplicable, skipped
 from zoo.diagnostics.shift import outline_of, shift
+from zoo.inference.archive import digest
 from zoo.inference.held_out import Evidence, gather, predicts, shuffled, spread_out
 from zoo.results import points, weighing
 from zoo.results.record import Record
@@ -33,27 +35,60 @@ def examined(record: Record, evidence: Evidence | None) -> Record:
     record = replace(record, summary=points.standard_units(record, few[1]))
     seen = gather(record.members, *spread_out(*few, 500 if predicts(model.layout) else 200))
     summary = record.summary | {"train_log_density": np.sort(seen["log_density"])}
-    summary |= weighing.guide_ratios(record, x, y)
-    if not model.layout.integer_inputs:
-        summary |= outline_of(points.located(record, *few), len(points.number_names(record)))
+    summary |= weighing.guide_ratios(record, x, y) | {"digest": _digest(x, y)}
+    for column in _plain_normals(record):
+        summary[f"shape_scores{column}"] = tails.shape_scores(*_errors(seen, column))
+    summary |= outline(record, *few)
     if evidence is not None and "pit" in evidence:
         summary["pit_counts"] = pit_counts(evidence)
+    record = replace(record, summary=summary)
     verdicts = _judge(record, seen, seen=True) if evidence is None else _judge(record, evidence)
     if model.latent:
         verdicts.append(points.latent_use(record, x, y))
     if not predicts(model.layout):
         verdicts += points.sample_checks(record, x, y)
-    return replace(record, held_out=verdicts, summary=summary)
+    return replace(record, held_out=verdicts)
+
+
+def outline(record: Record, x: Tensor, y: Tensor) -> dict[str, np.ndarray]:
+    """The part of the summary that `distance` needs."""
+    if record.blueprint.layout.integer_inputs:
+        return {}
+    return outline_of(points.located(record, x, y), len(points.number_names(record)))
+
+
+def _digest(x: Tensor, y: Tensor) -> np.ndarray:
+    """Tells the training rows when they are given again, even to a fit saved without them."""
+    rows = (each.float().nan_to_num() for each in shuffled(x, y, 1000))
+    return np.array(bytearray.fromhex(digest(rows)))
+
+
+def _plain_normals(record: Record) -> list[int]:
+    """The predicted columns whose noise is Normal, with no latent to reshape it."""
+    model = record.members[0].model
+    families = model.layout.families if predicts(model.layout) and not model.latent else ()
+    return [column for column, family in enumerate(families) if family == "normal"]
+
+
+def _errors(evidence: Evidence, column: int) -> tuple[np.ndarray, np.ndarray]:
+    return evidence["mean"][:, column] - evidence["y"][:, column], evidence["std"][:, column]
 
 
 def pit_counts(evidence: Evidence) -> np.ndarray:
     return np.histogram(evidence["pit"][~np.isnan(evidence["pit"])].clip(0, 1), _PIT_EDGES)[0]
 
 
+def _is_training(record: Record, x: Tensor, y: Tensor) -> bool:
+    return np.array_equal(record.summary.get("digest", ()), _digest(x, y))
+
+
 def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -> Diagnosis:
     """The verdicts from training, renewed as far as new inputs and outcomes allow."""
-    verdicts = [record.convergence, *record.held_out, _shift(record, x, y)]
-    if x is not None and y is not None:
+    verdicts = [record.convergence, *record.held_out, distance(record, x, y)]
+    if x is not None and y is not None and _is_training(record, x, y):
+        why = "These are the training rows, which flatter the fit, so no check was run on them."
+        verdicts.append(skipped("shift", f"{why} {_UNSEEN}"))
+    elif x is not None and y is not None:
         before = {"train_log_density": record.summary.get("train_log_density", np.empty(0))}
         failed = {check.name for check in verdicts if check.passed is False}
         renewed = _judge(record, gather(record.members, x, y) | before)
@@ -62,15 +97,16 @@ def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -
     verdicts += [weighing.leave_one_out(record), weighing.k_hat(record)]
     verdicts.append(weighing.divergences(record.members))
     if not predicts(record.blueprint.layout):
-        return checks.completed(verdicts, "Only for a fit that predicts numbers or classes.")
-    return checks.completed(verdicts, "Only for a fit that generates whole rows or images.")
+        return completed(verdicts, "Does not apply: the fit predicts no numbers or classes.")
+    return completed(verdicts, "Does not apply: the fit generates no rows or images.")
 
 
-def _shift(record: Record, x: Tensor | None, y: Tensor | None) -> Check:
+def distance(record: Record, x: Tensor | None, y: Tensor | None) -> Check:
+    """The `shift` check."""
     if x is None:
-        return checks.skipped("shift", "Pass new rows to diagnose(), with or without outcomes.")
+        return skipped("shift", "Pass new rows to diagnose(), with or without outcomes.")
     if record.blueprint.layout.integer_inputs:
-        return checks.skipped("shift", "Does not apply: the inputs are codes, with no distances.")
+        return inapplicable("shift", "the inputs are codes, with no distances")
     rows = spread_out(x, x if y is None else y)
     check = shift(points.located(record, *rows), record.summary, points.number_names(record))
     if y is None:
@@ -84,7 +120,7 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
     layout, none = record.blueprint.layout, f"No rows were held out. {_UNSEEN}"
     densities = evidence.get("train_log_density", np.empty(0)), evidence["log_density"]
     if seen:
-        overfitting = checks.skipped("overfitting", none)
+        overfitting = skipped("overfitting", none)
     elif predicts(layout):
         overfitting = outcomes.overfitting(*densities, len(layout.classes))
     else:
@@ -93,7 +129,7 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
         return [overfitting]
     y, numeric = evidence["y"], np.array(layout.classes) == 0
     errors = (evidence.get("mean", y) - y)[:, numeric]
-    calibration, predictive, latent = [], [], record.members[0].model.latent
+    calibration, predictive, normals = [], [], _plain_normals(record)
     if "pit" in evidence:
         calibration.append(checks.interval_calibration(evidence["pit"]))
     for column, classes in enumerate(layout.classes):
@@ -104,14 +140,14 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
             check = outcomes.class_shares(*labelled, seen)
         else:
             check = outcomes.residual_shape(evidence["pit"][:, column], seen)
-            if check.passed and layout.families[column] == "normal" and not latent:
-                own = evidence["mean"][:, column] - y[:, column]
-                check = outcomes.heavy_tails(own, evidence["cell_log_density"][:, column]) or check
+            if check.passed and column in normals:
+                trained = record.summary.get(f"shape_scores{column}")
+                check = tails.heavy_tails(*_errors(evidence, column), trained) or check
         predictive.append(_about(record, column, check))
     return [
         outcomes.signal(evidence["log_ratio"], errors, y[:, numeric], seen),
         overfitting,
-        checks.skipped("calibration", none) if seen else _worst(calibration),
+        skipped("calibration", none) if seen else _worst(calibration),
         _worst(predictive),
     ]
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from zoo.diagnostics import Check, chains, checks
+from zoo.diagnostics.diagnosis import inapplicable
 from zoo.inference.draws import Draws
-from zoo.inference.held_out import spread_out
+from zoo.inference.held_out import shuffled, spread_out
 from zoo.inference.pair import Pair
 from zoo.inference.posterior import Posterior
 from zoo.inference.ratios import log_ratios
@@ -44,12 +45,13 @@ def elbo(record: Record) -> float:
 
 
 def _first(obstacles: dict[str, object]) -> str | None:
-    return next((f"Does not apply: {why}." for why, holds in obstacles.items() if holds), None)
+    return next((why for why, holds in obstacles.items() if holds), None)
 
 
 def _no_density(first: Pair) -> dict[str, object]:
     return {
-        "the model has latent values for each row": not isinstance(first.model, BNNModel),
+        "the model has latent values for each row": first.model.latent,
+        "the guide covers only a GP's inducing values": not isinstance(first.model, BNNModel),
         "the guide has no density": first.is_point or "p" in first.dials(),
     }
 
@@ -64,7 +66,7 @@ def leave_one_out(record: Record) -> Check:
         "the fit was saved without its training data": record.data is None,
     }
     if why := _first(obstacles):
-        return checks.skipped("loo", why)
+        return inapplicable("loo", why)
     assert record.data is not None
     x, y = spread_out(*record.data)
     draws = sampled or (1000 if first.model.network.vectorised else 200)
@@ -105,13 +107,18 @@ def guide_ratios(record: Record, x: Tensor, y: Tensor) -> dict[str, np.ndarray]:
 def k_hat(record: Record) -> Check:
     if "log_ratios" in record.summary:
         return checks.k_hat(record.summary["log_ratios"])
-    return checks.skipped("k-hat", _no_ratios(record) or "It needs all the training rows at once.")
+    return inapplicable("k-hat", _no_ratios(record) or "it needs all the training rows at once")
 
 
 def mixed(members: Sequence[Pair], x: Tensor) -> Check:
-    """Whether the chains agree on the network's outputs for some rows, and on the noise."""
-    posterior = Posterior(members, chain_draws(members))
-    outputs = posterior.mixture(spread_out(x, x, 50)[0]).parts
+    """Whether the chains agree on the noise, and on the network's outputs at and between rows.
+
+    The data pins the outputs at its rows, so chains that differ do so first in its gaps.
+    """
+    rows = shuffled(x, x, 25)[0]
+    if rows.is_floating_point():
+        rows = torch.cat([rows, (rows + rows.roll(1, 0)) / 2])
+    outputs = Posterior(members, chain_draws(members)).mixture(rows).parts
     fitted = []
     for pair, (likelihood, f) in zip(members, outputs, strict=True):
         # Logits are known only up to a constant.
@@ -128,5 +135,5 @@ def mixed(members: Sequence[Pair], x: Tensor) -> Check:
 
 def divergences(members: Sequence[Pair]) -> Check:
     if not chain_draws(members):
-        return checks.skipped("divergences", "Only a sampler has them.")
+        return inapplicable("divergences", "only a sampler has them")
     return chains.divergences(torch.cat([pair.guide.diverging for pair in members]).cpu().numpy())
