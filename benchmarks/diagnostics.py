@@ -12,6 +12,8 @@ import zoo
 from benchmarks import harness
 
 ROWS = 500
+FIRST_SEED = 3
+"""Lower seeds were in view when the checks were designed."""
 REGRESSION, CLASSES = ("concrete", "energy", "kin8nm"), ("cancer",)
 TABLES = ("penguins", "oil")
 PENGUINS = ["Species", "Island", "Culmen Length (mm)", "Culmen Depth (mm)", "Body Mass (g)", "Sex"]
@@ -120,11 +122,13 @@ def main() -> None:
     arguments.add_argument("--seeds", type=int, default=3)
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "diagnostics.jsonl")
-    for seed in range(2, options.seeds + 2):  # 0 and 1 helped to set the limits on heavy tails
+    for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
         for job, sets in ((supervised, REGRESSION + CLASSES), (generative, TABLES)):
             for data in sets:
                 ledger.once(partial(job, options.data), data=data, seed=seed)
-    print(summary(ledger.frame()).to_string())
+    counts = summary(ledger.frame())
+    sound = counts.index.get_level_values("check") == "any"
+    print(counts.to_string(), counts.groupby(np.where(sound, "sound", "faults")).sum(), sep="\n")
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Each check on arrays whose truth is known: how often it passes over many seeds."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 from scipy.special import logsumexp
@@ -124,7 +126,7 @@ def test_latents_are_counted_on_any_scale():
     ids=["one-column", "twenty-columns", "repeated-rows"],
 )
 def test_true_samples_are_neither_copies_nor_easy_to_tell(draw):
-    for check in (generative.copying, generative.realism):
+    for check in (partial(generative.copying, noisy=True), generative.realism):
         assert_rate(lambda rng, check=check: check(draw(rng, 200), draw(rng, 150)), True, 20)
 
 
@@ -134,6 +136,10 @@ def test_copies_and_unlike_samples_are_found():
     some = np.concatenate([train[:60] + rng.normal(0, 0.1, (60, 8)), fresh[60:]])
     check = generative.copying(some, train)
     assert check.passed is False and check.value == pytest.approx(0.3, abs=0.02)
+    loose = train + rng.normal(0, 0.55, train.shape)
+    check = generative.copying(loose, train, noisy=True)
+    assert check.passed is False and "nearer" in check.message
+    assert generative.copying(0.5 * fresh, train).passed  # a blur is near everything
     assert generative.realism(fresh, train).value == pytest.approx(0.5, abs=0.08)
     assert generative.realism(fresh + 1, train).passed is False
 

@@ -1,7 +1,7 @@
 """Checks on a model with latents. Rows come as finite points (rows, features), on one scale."""
 
 import numpy as np
-from scipy.stats import rankdata
+from scipy.stats import mannwhitneyu
 
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 
@@ -9,6 +9,7 @@ ACTIVE_SHARE = 0.05
 LEAST_IMAGE_NATS = 1.0
 COPY_RATIO = 0.5
 MOST_EXTRA_COPIES = 0.1
+MOST_NEARER = 0.6
 HIGHEST_AUC = 0.8
 _NEIGHBOURS = 10
 
@@ -49,24 +50,39 @@ def _share_of_copies(distances: np.ndarray) -> float:
     return float(np.mean(first < COPY_RATIO**2 * second))
 
 
-def copying(samples: np.ndarray, train: np.ndarray) -> Check:
+def _auc(higher: np.ndarray, lower: np.ndarray) -> float:
+    """How often one of the first exceeds one of the second, with ties as halves."""
+    return float(mannwhitneyu(higher, lower, method="asymptotic")[0] / (len(higher) * len(lower)))
+
+
+def copying(samples: np.ndarray, train: np.ndarray, noisy: bool = False) -> Check:
     """The share of samples under half as far from one training row as from any other.
 
     That happens by chance in few dimensions, or where rows repeat. So the yardstick is the same
     share among training rows, each left out in turn. They must come in random order.
+
+    Looser copies show in being nearer to the training rows than those are to each other (Meehan
+    et al., 2020). So is any blur, so that is asked only of samples drawn with their noise.
     """
     name = "copying"
     if len(train) < FEWEST_ROWS:
         return skipped(name, f"Needs at least {FEWEST_ROWS} training rows.")
     among = _distances(train[: len(samples)], train)
     np.fill_diagonal(among, np.inf)
-    share, usual = _share_of_copies(_distances(samples, train)), _share_of_copies(among)
+    apart = _distances(samples, train)
+    share, usual = _share_of_copies(apart), _share_of_copies(among)
     error = np.sqrt(share * (1 - share) / len(samples) + usual * (1 - usual) / len(among))
     passed = share - usual <= MOST_EXTRA_COPIES + 2 * error
     message = (
         f"{share:.0%} of samples lie right beside one of {len(train):,} training rows, "
         f"as {usual:.0%} of real rows do."
     )
+    # Rounded, or rounding error would decide between equal distances.
+    nearer = _auc(*(each.min(axis=1).round(8) for each in (among, apart)))
+    # For true samples it is 0.5, with a standard error of 0.39/√n by simulation.
+    if noisy and passed and nearer > max(MOST_NEARER, 0.5 + 2 * 0.39 / np.sqrt(len(among))):
+        passed = False
+        message += f" But a sample is nearer to one than a real row is {nearer:.0%} of the time."
     if not passed:
         message += " They are copies: try fewer `steps`, a smaller model or learned `noise`."
     return Check(name, passed, message, share)
@@ -82,7 +98,7 @@ def realism(samples: np.ndarray, real: np.ndarray, decisive: bool = True) -> Che
     distances = _distances(points, points)
     np.fill_diagonal(distances, np.inf)
     votes = is_real[np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]].sum(axis=1)
-    auc = float((rankdata(votes)[is_real].mean() - (count + 1) / 2) / count)
+    auc = _auc(votes[is_real], votes[~is_real])
     passed = auc <= HIGHEST_AUC + 2 * np.sqrt(1 / (6 * count))
     message = f"Nearest neighbours tell samples from real rows with AUC {auc:.2f}; 0.5 is chance."
     if not passed:

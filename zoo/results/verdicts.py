@@ -84,7 +84,8 @@ def _is_training(record: Record, x: Tensor, y: Tensor) -> bool:
 
 def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -> Diagnosis:
     """The verdicts from training, renewed as far as new inputs and outcomes allow."""
-    verdicts = [record.convergence, *record.held_out, distance(record, x, y)]
+    far = distance(record, x, y)
+    verdicts = [record.convergence, *record.held_out, far]
     if x is not None and y is not None and _is_training(record, x, y):
         why = "These are the training rows, which flatter the fit, so no check was run on them."
         verdicts.append(skipped("shift", f"{why} {_UNSEEN}"))
@@ -92,6 +93,8 @@ def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -
         before = {"train_log_density": record.summary.get("train_log_density", np.empty(0))}
         failed = {check.name for check in verdicts if check.passed is False}
         renewed = _judge(record, gather(record.members, x, y) | before)
+        if far.passed is False:  # Any fit scores lower on such rows.
+            renewed = [check for check in renewed if check.name != "overfitting"]
         # Rows too few for a verdict do not clear a fault that training found.
         verdicts += [c for c in renewed if c.passed is not None or c.name not in failed]
     verdicts += [weighing.leave_one_out(record), weighing.k_hat(record)]
