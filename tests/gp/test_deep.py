@@ -41,6 +41,16 @@ def test_one_layer_at_the_data_is_the_exact_gp(exact):
     assert bound == pytest.approx(truth.log_marginal_likelihood_value_, abs=5e-3)
 
 
+def test_learned_values_are_reported_in_the_users_units():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(100, 150, (30, 1))
+    y = 30 * np.sin(x[:, 0] / 3) + 5 * rng.normal(size=30)
+    found = fit(zoo.DeepGP(layers=1, inducing=x, noise=5), "auto", x, y, steps=600, validation=0)
+    truth = GaussianProcessRegressor(400.0 * kernels.RBF(5.0), alpha=25).fit(x, y - y.mean())
+    assert found.settings["lengthscale"] == pytest.approx([truth.kernel_.k2.length_scale], rel=0.1)
+    assert found.settings["variance"] == pytest.approx(truth.kernel_.k1.constant_value, rel=0.3)
+
+
 def test_functions_have_the_exact_joint_covariance(exact):
     result, truth, _ = exact
     _, covariance = truth.predict(NEW, return_cov=True)

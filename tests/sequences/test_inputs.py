@@ -55,6 +55,16 @@ def test_a_row_without_an_outcome_keeps_its_place_in_time():
     assert np.isfinite(list(result.evaluate(holed.assign(mode="a")).values())).all()
 
 
+def test_a_blank_line_among_the_steps_is_pointed_out(fitted, tmp_path):
+    lines = [f"{value:.2f}" for value in U]
+    (path := tmp_path / "u.csv").write_text("\n".join(["u", *lines[:5], "", *lines[5:], "", ""]))
+    for call in (fit, fitted.simulate):
+        with pytest.warns(zoo.Notice, match="blank line after line 6 is no step"):
+            call(path)
+    path.write_text("\n".join(["u", *lines[:5], "NA", *lines[5:], "", ""]))
+    assert fit(path).model.layout.lengths == (25,)
+
+
 def test_a_clock_among_the_controls_is_pointed_out():
     with pytest.warns(zoo.Notice, match="'time' rises at every step"):
         fit(TABLE.assign(time=np.arange(24) / 10), target="y")

@@ -1,7 +1,7 @@
 """Tables whose rows are in time order: one or several, as controls and outcomes."""
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -12,7 +12,7 @@ import pandas as pd
 from zoo.data.column import Column
 from zoo.data.describing import settle_outcomes
 from zoo.data.folders import LabelledImages
-from zoo.data.messages import listing, notify
+from zoo.data.messages import LINE, listing, notify
 from zoo.data.preparing import checked_kinds, columns_named, prepare
 from zoo.data.reading import several
 from zoo.data.schema import Schema, check_lengths
@@ -186,6 +186,18 @@ def _notice_clocks(inputs: Table, rows: Any) -> None:
         )
 
 
+def in_order(table: Any, as_text: Callable[[str], bool]) -> Any:
+    """`native`, with a notice if a file has blank lines among its steps, which reading skips."""
+    rows = native(table, as_text)
+    if isinstance(rows, pd.DataFrame) and rows.index.name == LINE:
+        for line in rows.index[:-1][np.diff(rows.index) > 1][:1]:
+            notify(
+                f"A blank line after line {line} is no step, so the rows after it move up in "
+                "time. To keep a step whose values are missing, write NA in its cells."
+            )
+    return rows
+
+
 def encode_series(schema: Schema, pairs: list[tuple[Any, Any]]) -> list[Steps]:
     sequences = []
     for number, (rows, y) in enumerate(pairs, 1):
@@ -196,11 +208,11 @@ def encode_series(schema: Schema, pairs: list[tuple[Any, Any]]) -> list[Steps]:
 
 def _encode(schema: Schema, rows: Any, y: Any) -> Steps:
     inputs, outcomes = schema.inputs, schema.outcomes
+    assert isinstance(inputs, Table | None) and isinstance(outcomes, Table)
     if inputs is None:
-        values = outcomes.encode(rows if y is None else y)
+        values = outcomes.encode(in_order(rows if y is None else y, outcomes.as_text))
         return values[:, :0], values
-    assert isinstance(inputs, Table) and isinstance(outcomes, Table)
-    rows = native(rows, lambda name: inputs.as_text(name) and outcomes.as_text(name))
+    rows = in_order(rows, lambda name: inputs.as_text(name) and outcomes.as_text(name))
     if y is None and not schema.targets and isinstance(rows, np.ndarray) and rows.ndim == 2:
         # The outcomes came as y, so an array of whole rows has them after the controls.
         width = len(inputs.layouts[-1])

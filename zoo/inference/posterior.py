@@ -11,7 +11,7 @@ from zoo.inference.isolation import isolated, seed_of
 from zoo.inference.marginal import MarginalMixture, marginals
 from zoo.inference.mixture import Mixture
 from zoo.inference.pair import Pair
-from zoo.inference.passes import as_predicted, linearised, outputs  # noqa: F401
+from zoo.inference.passes import as_predicted, outputs
 from zoo.models.gp.stack import Stack
 from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Weights

@@ -12,7 +12,8 @@ from zoo.inference.held_out import Evidence
 from zoo.inference.isolation import isolated
 from zoo.inference.mixture import Mixture
 from zoo.inference.pair import Pair
-from zoo.inference.posterior import Posterior, linearised
+from zoo.inference.passes import linearised
+from zoo.inference.posterior import Posterior
 from zoo.models.priors import Weights
 from zoo.models.windows import filled
 

@@ -69,6 +69,12 @@ class Recipe:
         """With these values for the options that are still "auto"."""
         return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) == "auto"})
 
+    def _count_or_auto(self, option: str) -> None:
+        value = getattr(self, option)
+        if not (isinstance(value, str) and value == "auto"):
+            require(option, value, is_positive(value, True), "a positive whole number or 'auto'")
+            self._set(**{option: int(value)})
+
     def _number_or(self, option: str, *words: str) -> None:
         value = getattr(self, option)
         if is_positive(value):

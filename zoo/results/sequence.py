@@ -10,14 +10,13 @@ from torch import Tensor
 
 from zoo.data import Table
 from zoo.data.messages import listing
-from zoo.data.series import check_long_enough, encode_series, paired
-from zoo.data.sources import native
+from zoo.data.series import check_long_enough, encode_series, in_order, paired
 from zoo.diagnostics import Check, Diagnosis, checks, plots, runs
 from zoo.errors import DataError
 from zoo.inference.draws import Untrained
 from zoo.inference.held_out import Evidence
 from zoo.inference.simulation import Simulation, Stretch, history_of
-from zoo.models.recipe import is_positive, require
+from zoo.models.recipe import require_count
 from zoo.results import exporting, verdicts
 from zoo.results.fit import Fit
 from zoo.results.prediction import Prediction
@@ -61,9 +60,7 @@ class SequenceFit(Fit):
         return Prediction(simulation, simulation.steps, self._outcomes, index)
 
     def _controls(self, controls: Any, steps: int | None) -> tuple[Tensor, pd.Index]:
-        require(
-            "steps", steps, steps is None or is_positive(steps, True), "a positive whole number"
-        )
+        require_count("steps", steps, optional=True)
         codec = self.schema.inputs
         if not isinstance(codec, Table):
             if controls is not None or steps is None:
@@ -71,7 +68,7 @@ class SequenceFit(Fit):
             return torch.zeros(steps, 0), pd.RangeIndex(steps)
         if controls is None:
             raise DataError(f"This fit needs the controls {listing(codec.names)}, a row a step.")
-        controls = native(controls, codec.as_text)
+        controls = in_order(controls, codec.as_text)
         x = torch.as_tensor(codec.features(controls))
         if not len(x):
             raise DataError("The controls have no rows to simulate.")
@@ -98,9 +95,7 @@ class SequenceFit(Fit):
         return history_of(torch.as_tensor(x), torch.as_tensor(y), lags)
 
     def _simulation(self, stretches: list[Stretch], draws: Any, seed: int | None) -> Simulation:
-        require(
-            "draws", draws, draws is None or is_positive(draws, True), "a positive whole number"
-        )
+        require_count("draws", draws, optional=True)
         return Simulation(self._record.members, stretches, draws, seed)
 
     def _scored(self, data: Any, y: Any, history: Any = None) -> tuple[list[Stretch], Tensor]:

@@ -20,7 +20,7 @@ def of_model(blueprint: Blueprint, model: Program) -> dict[str, Any]:
     settings["likelihood"] = families[0] if len(set(families)) == 1 else families
     if set(families) <= {*CLASSES, *COUNTS}:
         settings["noise"] = None
-    return settings | model.learned()
+    return settings | {k: v for k, v in model.learned().items() if settings.get(k) is None}
 
 
 def of_training(blueprint: Blueprint, run: Run, plan: Plan, result: Result) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from zoo.data.sources import is_numeric, native
 from zoo.errors import DataError
-from zoo.models.gp.kernels import Periodic, fix
+from zoo.models.gp.kernels import Kernel, Periodic, fix
 from zoo.models.gp.recipe import GPRecipe
 from zoo.models.gp.stack import Stack, rows_given, start_outputs
 from zoo.models.priors import Priors
@@ -42,6 +42,20 @@ class DeepGPModel(Program):
             kl_weights=(0.3, 1.0) if len(self.network.layers) > 1 else (1.0,),
         )
 
+    @torch.no_grad()
+    def learned(self) -> dict[str, Any]:
+        """The `lengthscale` of each input and the `variance` of each output, for one kernel."""
+        (first, *others), last = self.network.layers[0].kernels, self.network.layers[-1].kernels[0]
+        if others:
+            return {}
+        scales = first.log_lengthscale.exp().cpu() * _lengthscale_units(self.layout, first)
+        gains = self.network.log_gain.exp().cpu() * _output_units(self.layout, self.likelihood)
+        variances = (gains.square() * last.log_variance.exp().cpu()).tolist()
+        return {
+            "lengthscale": tuple(scales.tolist()),
+            "variance": variances[0] if len(variances) == 1 else tuple(variances),
+        }
+
     def start_from(self, x: Tensor, y: Tensor) -> None:
         self.likelihood.start_from(y)
         self.network.start_from(x, self.likelihood.features(y, False))
@@ -69,13 +83,13 @@ class DeepGP(GPRecipe):
     def __post_init__(self) -> None:
         super().__post_init__()
         if isinstance(self.inducing, Mapping) or np.ndim(np.array(self.inducing, dtype=object)):
-            object.__setattr__(self, "inducing", _plain_rows(self.inducing))
+            self._set(inducing=_plain_rows(self.inducing))
         else:
             self._count_or_auto("inducing")
         if np.ndim(np.array(self.lengthscale, dtype=object)):
             values = native(self.lengthscale).tolist()
             require("lengthscale", values, all(map(is_positive, values)), "positive numbers")
-            object.__setattr__(self, "lengthscale", tuple(map(float, values)))
+            self._set(lengthscale=tuple(map(float, values)))
         else:
             self._number_or("lengthscale", "auto")
         self._number_or("variance", "auto")
@@ -106,10 +120,8 @@ class DeepGP(GPRecipe):
             scales = torch.tensor(self.lengthscale).reshape(-1)
             expected = f"one number, or one for each of the {inputs} inputs that the fit uses"
             require("lengthscale", self.lengthscale, len(scales) in (1, inputs), expected)
-            units = torch.tensor(layout.input_units or 1.0)
             for part in first.kernels:
-                own = scales if isinstance(part, Periodic) else scales / units
-                fix(part, "log_lengthscale", own.log())
+                fix(part, "log_lengthscale", (scales / _lengthscale_units(layout, part)).log())
         if not isinstance(self.variance, str):
             for part in last.kernels:
                 fix(part, "log_variance", 0.0)
@@ -130,6 +142,11 @@ class DeepGP(GPRecipe):
         if not is_numeric(rows) or rows[0].size != inputs:
             raise DataError(f"inducing must have {inputs} numbers a row, as x has.")
         return torch.tensor(rows).view(-1, inputs)
+
+
+def _lengthscale_units(layout: Layout, part: Kernel) -> Tensor:
+    """The user's units in one of each input. A periodic kernel's length scale has none."""
+    return torch.tensor(1.0 if isinstance(part, Periodic) else layout.input_units or 1.0)
 
 
 def _output_units(layout: Layout, likelihood: Any) -> Tensor:

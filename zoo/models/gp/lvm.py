@@ -11,7 +11,7 @@ from zoo.models.gp.lvm_program import Decoder, GPLVMModel
 from zoo.models.gp.recipe import GPRecipe
 from zoo.models.gp.row_latents import Encoder, RowTable
 from zoo.models.program import Layout
-from zoo.models.recipe import require
+from zoo.models.recipe import require_flag
 
 _MOST_ROWS_WITH_OWN_LATENTS = 5000
 
@@ -31,7 +31,7 @@ class GPLVM(GPRecipe):
     """
 
     latent: int | str = "auto"
-    encoder: bool | str | nn.Module | None = "auto"
+    encoder: bool | str | nn.Module = "auto"
 
     is_latent: ClassVar[bool] = True
 
@@ -39,8 +39,8 @@ class GPLVM(GPRecipe):
         super().__post_init__()
         self._count_or_auto("inducing")
         self._count_or_auto("latent")
-        valid = isinstance(self.encoder, nn.Module) or self.encoder in (True, False, None, "auto")
-        require("encoder", self.encoder, valid, "True, False, 'auto' or a torch.nn.Module")
+        if not isinstance(self.encoder, nn.Module):
+            self._set(encoder=require_flag("encoder", self.encoder, "auto"))
 
     @property
     def open_prior(self) -> bool:

@@ -1,11 +1,11 @@
 """The options that the GP models share."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 from zoo.models.gp.kernels import KERNELS
-from zoo.models.recipe import Recipe, is_positive, require
+from zoo.models.recipe import Recipe, require
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,18 +22,9 @@ class GPRecipe(Recipe):
         super().__post_init__()
         self._count_or_auto("layers")
         if isinstance(self.kernel, Collection) and not isinstance(self.kernel, str):
-            object.__setattr__(self, "kernel", tuple(self.kernel))
+            self._set(kernel=tuple(self.kernel))
         valid = bool(self.parts) and all(isinstance(p, str) and p in KERNELS for p in self.parts)
         require("kernel", self.kernel, valid, f"one of {', '.join(KERNELS)}, or a tuple of them")
-
-    def _count_or_auto(self, option: str) -> None:
-        value = getattr(self, option)
-        if not (isinstance(value, str) and value == "auto"):
-            require(option, value, is_positive(value, True), "a positive whole number or 'auto'")
-            object.__setattr__(self, option, int(value))
-
-    def _settled(self, **chosen: Any) -> Self:
-        return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) == "auto"})
 
     @property
     def parts(self) -> tuple[str, ...]:
