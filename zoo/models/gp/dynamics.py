@@ -17,6 +17,8 @@ from zoo.models.windows import lagged
 
 _MODES = 16
 """Principal axes of the starting states that are kept, to start a run that has no history."""
+_JOLT = 0.4
+"""The deviation of the factor on a twin run's start. A larger one would make slow systems forget."""
 _CHUNK = 128
 """Steps simulated before their outputs are worked out."""
 
@@ -125,11 +127,16 @@ class Dynamics(Network):
         return self.centre[self.controls :] + self.gain * own
 
     def _top(
-        self, weights: Weights, x: Tensor, seen: Tensor | None, draw: Callable[..., Tensor]
+        self,
+        weights: Weights,
+        x: Tensor,
+        seen: Tensor | None,
+        draw: Callable[..., Tensor],
+        jolts: Tensor | float = 1.0,
     ) -> tuple[Tensor, Tensor]:
         """The output layer's inputs, and each window's KL for steering it to what was `seen`."""
         summary, (depth, memory, width) = self.summary(x), self.shape
-        start = self.recalled(summary) + self.log_doubt.exp() * draw(len(x), depth, 1, width)
+        start = jolts * self.recalled(summary) + self.log_doubt.exp() * draw(len(x), depth, 1, width)
         below, kl = lagged(summary[..., : self.controls], self.lags + 1), x.new_zeros(len(x))
         for i, layer in enumerate(self.layers):
             # Like the function that it belongs to, a residual holds for the whole window.
@@ -145,11 +152,31 @@ class Dynamics(Network):
         return below, kl
 
     def marginals(self, weights: Weights, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """One run of each window: its Normal outputs' mean and variance, and its steering's KL."""
-        top, kl = self._top(weights, x, seen, partial(torch.randn, dtype=x.dtype, device=x.device))
+        """One run of each window: its Normal outputs' mean and variance, and its cost.
+
+        Without controls the cost is the KL of steering the run. With them it is half the squared
+        distance to a twin run from a jolted start. Windows cannot tell a lasting cycle from one
+        that dies down beyond the horizon, and this prefers the one that recovers its swing.
+        """
+        draw = partial(torch.randn, dtype=x.dtype, device=x.device)
+        if self.steering is not None:
+            top, kl = self._top(weights, x, seen, draw)
+            return *self._moments(weights, top), kl
+
+        def twice(_: int, *shape: int) -> Tensor:
+            return torch.cat([draw(len(x), *shape)] * 2)
+
+        jolts = 1 + _JOLT * pad(draw(len(x)), (len(x), 0)).view(-1, 1, 1, 1)
+        top, _ = self._top(weights, torch.cat([x, x]), None, twice, jolts)
+        (mean, jolted), (variance, _) = (part.chunk(2) for part in self._moments(weights, top))
+        apart = (jolted - mean) / self.spread[self.controls :]
+        late = torch.linspace(0, 2, apart.shape[1] + 2).to(x)[1:-1]
+        return mean, variance, apart.square().sum(2) @ late / 2
+
+    def _moments(self, weights: Weights, top: Tensor) -> tuple[Tensor, Tensor]:
         moments = self.output(weights).row_moments(top.flatten(0, 1))
         mean, variance = (part.unflatten(0, top.shape[:2]) for part in moments)
-        return self._outputs(top, mean), variance * self.gain.square(), kl
+        return self._outputs(top, mean), variance * self.gain.square()
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
         """The outputs (rows, steps, outcomes) of each window's free run without noise."""

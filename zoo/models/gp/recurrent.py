@@ -1,6 +1,6 @@
 """The deep recurrent Gaussian process (Mattos et al. 2016), trained by free simulation."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, Self
 
 import pyro
@@ -15,7 +15,7 @@ from zoo.models.gp.stack import rows_given
 from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Priors
 from zoo.models.program import ROWS, Habits, Layout, Program
-from zoo.models.recipe import Recipe, is_positive, require, require_one_of
+from zoo.models.recipe import Recipe, require_count, require_one_of
 from zoo.models.windows import cut
 
 
@@ -42,8 +42,8 @@ class RecurrentModel(Program, Amortised):
         x, y = self._windows(x, y)
         weights, seen = self.global_model(), ~y.isnan().all(-1, keepdim=True)
         with self.plate(x), poutine.scale(scale=1 / self.overlap):
-            mean, variance, kl = self.network.marginals(weights, x, seen)
-            pyro.factor("steering", -kl)
+            mean, variance, cost = self.network.marginals(weights, x, seen)
+            pyro.factor("cost", -cost)
             steps = rows_given(self.likelihood, mean, variance, observed=True)
             return pyro.sample("y", steps.to_event(1), obs=y)
 
@@ -65,7 +65,7 @@ class RecurrentModel(Program, Amortised):
         return pyro.plate(ROWS, count, subsample=subsample, dim=-1)
 
     def habits(self) -> Habits:
-        return Habits(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(0.3,))
+        return Habits(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(1.0,))
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """From windows."""
@@ -105,12 +105,11 @@ class RecurrentGP(Recipe):
         super().__post_init__()
         require_one_of("likelihood", self.likelihood, ("auto", "normal", "student-t"))
         self._number_or("noise", "auto", "shared", "per-column")
-        for option in ("layers", "lags", "latent", "inducing", "horizon"):
-            value, open_ = getattr(self, option), option in ("latent", "inducing")
-            if not (open_ and isinstance(value, str) and value == "auto"):
-                expected = "a positive whole number" + " or 'auto'" * open_
-                require(option, value, is_positive(value, True), expected)
-                object.__setattr__(self, option, int(value))
+        self._count_or_auto("latent")
+        self._count_or_auto("inducing")
+        for option in ("layers", "lags", "horizon"):
+            require_count(option, getattr(self, option))
+            self._set(**{option: int(getattr(self, option))})
 
     def layout(self, x: Tensor, y: Tensor, lengths: list[int], units: Any) -> Layout:
         """For sequences of these lengths, end to end in x (steps, controls) and y."""
@@ -127,12 +126,7 @@ class RecurrentGP(Recipe):
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         latent = min(len(layout.families) + 1, 4) if isinstance(self.latent, str) else self.latent
-        chosen: dict[str, Any] = {
-            "latent": latent,
-            "inducing": 8 + 6 * latent,
-            "noise": "per-column",
-        }
-        return replace(self, **{k: v for k, v in chosen.items() if getattr(self, k) == "auto"})
+        return self._settled(latent=latent, inducing=8 + 6 * latent, noise="per-column")
 
     def program(self, layout: Layout, learn_prior: bool = False) -> RecurrentModel:
         assert layout.inputs is not None
