@@ -66,6 +66,8 @@ def test_diagnosis_plot_and_report(fitted, new, tmp_path):
     assert fitted.diagnose(table).ok
     wrong = fitted.diagnose(table.assign(u=-table["u"]))
     assert (wrong["signal"].passed, wrong["calibration"].passed) == (False, False)
+    assert fitted.diagnose(table)["shift"].passed
+    assert fitted.diagnose(table.assign(u=table["u"] + 5))["shift"].passed is False
     observed = fitted.plot(table).axes[0].lines[1].get_ydata()
     np.testing.assert_allclose(observed, table["y"][3:], rtol=1e-5)
     fitted.report(tmp_path / "page.html", table)

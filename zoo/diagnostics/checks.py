@@ -5,17 +5,8 @@ from scipy.ndimage import median_filter
 from scipy.special import bdtr, bdtrc
 
 from zoo.diagnostics.arviz import pareto_k, psis_loo
-from zoo.diagnostics.diagnosis import (
-    FALSE_ALARM,
-    FEWEST_ROWS,
-    Check,
-    completed,
-    inapplicable,
-    skipped,
-)
+from zoo.diagnostics.diagnosis import FALSE_ALARM, FEWEST_ROWS, Check, inapplicable, skipped
 from zoo.diagnostics.scores import expected_calibration_error, reliability
-
-__all__ = ["completed", "skipped"]
 
 FEWEST_STEPS = 100
 # A sound fit's errors are often more peaked than a Normal's, which fills its middle interval.

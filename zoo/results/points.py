@@ -56,7 +56,8 @@ def latent_use(record: Record, x: Tensor, y: Tensor) -> Check:
     with isolated(0), torch.no_grad():
         noise = even_normals(8, model.noise_size, torch.default_generator).to(y)
         z = model.propose(model.given(x), y, torch.cat([noise, -noise])[None])[0]
-    return generative.latents(z.cpu().numpy(), decisive=model.layout.inputs is None)
+    layout = model.layout
+    return generative.latents(z.cpu().numpy(), layout.inputs is None, layout.image is not None)
 
 
 def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
@@ -73,6 +74,6 @@ def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
     samples = _modelled(record, drawn.masked_fill(y[rows].isnan(), torch.nan))
     real = _modelled(record, y)
     return [
-        generative.copying(samples, real),
+        generative.copying(samples, real, layout.is_noisy()),
         generative.realism(samples, real, decisive=layout.image is None),
     ]

@@ -11,10 +11,11 @@ from torch import Tensor
 from zoo.data import Table
 from zoo.data.messages import listing
 from zoo.data.series import check_long_enough, encode_series, in_order, paired
-from zoo.diagnostics import Check, Diagnosis, checks, plots, runs
+from zoo.diagnostics import Check, Diagnosis, plots, runs
+from zoo.diagnostics.diagnosis import completed, skipped
 from zoo.errors import DataError
 from zoo.inference.draws import Untrained
-from zoo.inference.held_out import Evidence
+from zoo.inference.held_out import Evidence, shuffled
 from zoo.inference.simulation import Simulation, Stretch, history_of
 from zoo.models.recipe import require_count
 from zoo.results import exporting, verdicts
@@ -148,10 +149,13 @@ class SequenceFit(Fit):
     def diagnose(self, data: Any = None, y: Any = None) -> Diagnosis:
         """Check the fit: on sequences that it has not seen, or on the ends that it held out."""
         record = self._record
-        found = record.held_out
+        found = [*record.held_out, skipped("shift", "Pass a new sequence to diagnose().")]
         if data is not None or y is not None:
             found = _judge(record, self._evidence(data, y), widened=False)
-        return checks.completed([record.convergence, *found], "Does not apply to sequences.")
+            stretches, values = self._scored(data, y)
+            controls = torch.cat([own.controls for own in stretches])
+            found.append(verdicts.distance(record, controls, values))
+        return completed([record.convergence, *found], "Does not apply to sequences.")
 
     def to_arviz(
         self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0
@@ -180,11 +184,14 @@ class SequenceFit(Fit):
 
 def examined(record: Record, evidence: Evidence | None) -> Record:
     """A new fit's record, with the verdicts on the ends of its sequences that were held out."""
+    assert record.data is not None
+    record = replace(record, summary=verdicts.outline(record, *shuffled(*record.data, 1000)))
     if evidence is None:
         why = "No steps were held out. Pass a sequence that the fit has not seen to diagnose()."
-        return replace(record, held_out=[checks.skipped(n, why) for n in ("signal", "calibration")])
+        return replace(record, held_out=[skipped(n, why) for n in ("signal", "calibration")])
     found = _judge(record, evidence, record.settings["recalibrated"])
-    return replace(record, held_out=found, summary={"pit_counts": verdicts.pit_counts(evidence)})
+    summary = record.summary | {"pit_counts": verdicts.pit_counts(evidence)}
+    return replace(record, held_out=found, summary=summary)
 
 
 def _judge(record: Record, evidence: Evidence, widened: bool) -> list[Check]:

@@ -108,6 +108,8 @@ def _checked(record: Record) -> Record:
         same = layout.lengths or inputs.shape[1:] == x.shape[1:]  # a sequence's rows are steps
         if not same or outcomes.shape != (len(inputs), y.shape[1]):
             raise ValueError("its data does not have the model's shape")
+    if layout.lengths:
+        x = x[:, 0, : -y.shape[1]]  # the controls at a window's first step
     shift(points.located(record, x, y), record.summary, points.number_names(record))
     return record
 

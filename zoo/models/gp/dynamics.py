@@ -154,12 +154,12 @@ class Dynamics(Network):
     def marginals(self, weights: Weights, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """One run of each window: its Normal outputs' mean and variance, and its cost.
 
-        Without controls the cost is the KL of steering the run. With them it is half the squared
-        distance to a twin run from a jolted start. Windows cannot tell a lasting cycle from one
-        that dies down beyond the horizon, and this prefers the one that recovers its swing.
+        Without controls the cost is the KL of steering the run. With them, in training, it is half
+        the squared distance to a twin run from a jolted start. Windows cannot tell a lasting cycle
+        from one that dies down beyond the horizon, and this prefers the one that recovers.
         """
         draw = partial(torch.randn, dtype=x.dtype, device=x.device)
-        if self.steering is not None:
+        if self.steering is not None or not (self.training and torch.is_grad_enabled()):
             top, kl = self._top(weights, x, seen, draw)
             return *self._moments(weights, top), kl
 
