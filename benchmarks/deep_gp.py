@@ -20,6 +20,7 @@ from scipy.cluster.vq import kmeans2
 import zoo
 from benchmarks.harness import Ledger, parser, start, with_error
 from zoo.inference.run import Run
+from zoo.models.gp.stack import Stack
 
 SPLITS = {"concrete": 5, "energy": 5, "kin8nm": 2}
 INDUCING, BATCH, STEPS = 100, 256, 2000
@@ -66,7 +67,7 @@ def peer_steps(model: Peer, x: torch.Tensor, y: torch.Tensor, steps: int) -> Ite
     """Adam at the zoo's rate and schedule, with one sample a step as in the zoo."""
     bound = gpytorch.mlls.VariationalELBO(model.likelihood, model, len(x))
     loss = gpytorch.mlls.DeepApproximateMLL(bound)
-    optimiser = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+    optimiser = torch.optim.Adam(model.parameters(), Stack.learning_rate, fused=True)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, steps)
     with gpytorch.settings.num_likelihood_samples(1):
         for _ in range(steps):

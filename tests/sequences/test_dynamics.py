@@ -63,3 +63,21 @@ def test_windows_count_each_observation_once():
     assert float(trace.log_prob_sum(lambda name, _: name == "y").detach()) == pytest.approx(
         expected, rel=1e-5
     )
+
+
+@pytest.mark.parametrize("decay", [0.5, 0.95])
+def test_a_jolt_costs_what_is_left_of_it_and_only_in_training(decay):
+    """With its GPs off, xₜ = decay·xₜ₋₁ + shock, so a twin run stays jolt·decayᵗ away."""
+    u, y = torch.randn(30, 1), 5 + 3 * torch.randn(30, 1)
+    model = zoo.RecurrentGP(layers=1, lags=1, latent=1, horizon=4).build(u, y)
+    dynamics, windows = model.network, model.as_rows(u, y)[0][10].expand(20_000, -1, -1)
+    dynamics.layers[0].reflection.data.fill_(np.arctanh(decay))
+    dynamics.layers[0].gp.kernels[0].log_variance.data.fill_(-30)
+    weights = {site.name: torch.zeros(site.shape) for site in dynamics.sites}
+    start = (windows[0, 0, 1] - dynamics.centre[1]) / dynamics.spread[1]
+    left = 0.4 * float(start) * decay ** np.arange(1, 5)
+    cost = dynamics.train().marginals(weights, windows, None)[2]
+    assert float(cost.detach().mean()) == pytest.approx(
+        left**2 @ [0.4, 0.8, 1.2, 1.6] / 2, rel=0.04
+    )
+    assert not dynamics.eval().marginals(weights, windows, None)[2].any()

@@ -18,7 +18,7 @@ from zoo.models.windows import lagged
 _MODES = 16
 """Principal axes of the starting states that are kept, to start a run that has no history."""
 _JOLT = 0.4
-"""The deviation of the factor on a twin run's start. A larger one would make slow systems forget."""
+"""The deviation of the factor on a twin run's start. A larger one makes slow systems forget."""
 _CHUNK = 128
 """Steps simulated before their outputs are worked out."""
 
@@ -136,7 +136,9 @@ class Dynamics(Network):
     ) -> tuple[Tensor, Tensor]:
         """The output layer's inputs, and each window's KL for steering it to what was `seen`."""
         summary, (depth, memory, width) = self.summary(x), self.shape
-        start = jolts * self.recalled(summary) + self.log_doubt.exp() * draw(len(x), depth, 1, width)
+        start = jolts * self.recalled(summary) + self.log_doubt.exp() * draw(
+            len(x), depth, 1, width
+        )
         below, kl = lagged(summary[..., : self.controls], self.lags + 1), x.new_zeros(len(x))
         for i, layer in enumerate(self.layers):
             # Like the function that it belongs to, a residual holds for the whole window.
