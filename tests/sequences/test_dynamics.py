@@ -2,6 +2,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
+from scipy.stats import norm
 
 import guides
 import zoo
@@ -65,19 +66,24 @@ def test_windows_count_each_observation_once():
     )
 
 
-@pytest.mark.parametrize("decay", [0.5, 0.95])
-def test_a_jolt_costs_what_is_left_of_it_and_only_in_training(decay):
-    """With its GPs off, xₜ = decay·xₜ₋₁ + shock, so a twin run stays jolt·decayᵗ away."""
-    u, y = torch.randn(30, 1), 5 + 3 * torch.randn(30, 1)
+@pytest.mark.parametrize("decay", [0.5, 0.9, 0.999])
+def test_a_twin_pays_for_the_swing_that_another_start_gives_and_only_in_training(decay):
+    """With its GPs and noise off, a run is start·decayᵗ. A level that stays costs nothing."""
+    u, y = torch.randn(30, 1), torch.linspace(-3, 9, 30)[:, None]
     model = zoo.RecurrentGP(layers=1, lags=1, latent=1, horizon=4).build(u, y)
-    dynamics, windows = model.network, model.as_rows(u, y)[0][10].expand(20_000, -1, -1)
-    dynamics.layers[0].reflection.data.fill_(np.arctanh(decay))
-    dynamics.layers[0].gp.kernels[0].log_variance.data.fill_(-30)
+    dynamics, windows = model.network, model.as_rows(u, y)[0][[3, 12] * 10_000]
+    (layer,) = dynamics.layers
+    layer.reflection.data.fill_(np.arctanh(decay))
+    for logarithm in (layer.gp.kernels[0].log_variance, layer.log_noise, dynamics.log_doubt):
+        logarithm.data.fill_(-30)
     weights = {site.name: torch.zeros(site.shape) for site in dynamics.sites}
-    start = (windows[0, 0, 1] - dynamics.centre[1]) / dynamics.spread[1]
-    left = 0.4 * float(start) * decay ** np.arange(1, 5)
-    cost = dynamics.train().marginals(weights, windows, None)[2]
-    assert float(cost.detach().mean()) == pytest.approx(
-        left**2 @ [0.4, 0.8, 1.2, 1.6] / 2, rel=0.04
-    )
+    own, other = ((windows[:2, 0, 1] - dynamics.centre[1]) / dynamics.spread[1]).tolist()
+    power = np.cov(decay ** np.arange(1, 5), aweights=[1, 2, 3, 4], ddof=0)
+
+    def swing(start):
+        return np.sqrt(start**2 * power + 1e-4)
+
+    expected = norm(other, 0.4 * abs(other)).expect(lambda z: 8 * (swing(z) - swing(own)) ** 2)
+    cost = dynamics.train().marginals(weights, windows, None)[2].detach()
+    assert float(cost[::2].mean()) == pytest.approx(expected, rel=0.02, abs=1e-6)
     assert not dynamics.eval().marginals(weights, windows, None)[2].any()

@@ -18,9 +18,15 @@ from zoo.models.windows import lagged
 _MODES = 16
 """Principal axes of the starting states that are kept, to start a run that has no history."""
 _JOLT = 0.4
-"""The deviation of the factor on a twin run's start. A larger one makes slow systems forget."""
+"""The deviation of the factor on a twin run's start."""
 _CHUNK = 128
 """Steps simulated before their outputs are worked out."""
+
+
+def _swing(runs: Tensor) -> Tensor:
+    """The standard deviation over time of runs (rows, steps, outcomes), late steps favoured."""
+    late = torch.linspace(0, 2, runs.shape[1] + 2).to(runs)[1:-1] / runs.shape[1]
+    return (late @ (runs - (late @ runs)[:, None]).square() + 1e-4).sqrt()
 
 
 class Dynamics(Network):
@@ -132,13 +138,12 @@ class Dynamics(Network):
         x: Tensor,
         seen: Tensor | None,
         draw: Callable[..., Tensor],
-        jolts: Tensor | float = 1.0,
+        start: Tensor | None = None,
     ) -> tuple[Tensor, Tensor]:
         """The output layer's inputs, and each window's KL for steering it to what was `seen`."""
         summary, (depth, memory, width) = self.summary(x), self.shape
-        start = jolts * self.recalled(summary) + self.log_doubt.exp() * draw(
-            len(x), depth, 1, width
-        )
+        start = self.recalled(summary) if start is None else start
+        start = start + self.log_doubt.exp() * draw(len(x), depth, 1, width)
         below, kl = lagged(summary[..., : self.controls], self.lags + 1), x.new_zeros(len(x))
         for i, layer in enumerate(self.layers):
             # Like the function that it belongs to, a residual holds for the whole window.
@@ -156,9 +161,10 @@ class Dynamics(Network):
     def marginals(self, weights: Weights, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """One run of each window: its Normal outputs' mean and variance, and its cost.
 
-        Without controls the cost is the KL of steering the run. With them, in training, it is half
-        the squared distance to a twin run from a jolted start. Windows cannot tell a lasting cycle
-        from one that dies down beyond the horizon, and this prefers the one that recovers.
+        Without controls the cost is the KL of steering the run. With them, in training, a twin run
+        has the same controls and another window's start, jolted, and pays for swinging more or
+        less. No window shows whether a cycle lasts or a change of control ends it, and this makes
+        the controls set the swing. Phase and level, which a start rightly sets, are free.
         """
         draw = partial(torch.randn, dtype=x.dtype, device=x.device)
         if self.steering is not None or not (self.training and torch.is_grad_enabled()):
@@ -168,12 +174,13 @@ class Dynamics(Network):
         def twice(_: int, *shape: int) -> Tensor:
             return torch.cat([draw(len(x), *shape)] * 2)
 
-        jolts = 1 + _JOLT * pad(draw(len(x)), (len(x), 0)).view(-1, 1, 1, 1)
-        top, _ = self._top(weights, torch.cat([x, x]), None, twice, jolts)
-        (mean, jolted), (variance, _) = (part.chunk(2) for part in self._moments(weights, top))
-        apart = (jolted - mean) / self.spread[self.controls :]
-        late = torch.linspace(0, 2, apart.shape[1] + 2).to(x)[1:-1]
-        return mean, variance, apart.square().sum(2) @ late / 2
+        own = self.recalled(self.summary(x))
+        start = torch.cat([own, own.roll(1, 0) * (1 + _JOLT * draw(len(x), 1, 1, 1))])
+        top, _ = self._top(weights, torch.cat([x, x]), None, twice, start)
+        mean, variance = self._moments(weights, top)
+        first, second = _swing(mean / self.spread[self.controls :]).chunk(2)
+        cost = 2 * mean.shape[1] * (first - second).square().sum(1)
+        return mean[: len(x)], variance[: len(x)], cost
 
     def _moments(self, weights: Weights, top: Tensor) -> tuple[Tensor, Tensor]:
         moments = self.output(weights).row_moments(top.flatten(0, 1))
