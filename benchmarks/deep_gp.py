@@ -111,7 +111,7 @@ def score(folder: Path, library: str, name: str, split: int) -> dict[str, Any]:
     x, y, x_test, y_test = rows_of(folder, name, split)
     began = time.perf_counter()
     if library != "gpytorch":
-        same = {"steps": STEPS, "validation": 0} if library == "zoo" else {}
+        same = {"steps": STEPS, "validation": 0, "kl_weight": 1} if library == "zoo" else {}
         with timed(Run, "advance") as seconds:
             fit = zoo.fit(RECIPE, "auto", x, y, seed=split, compile=True, progress=False, **same)
         pace = _pace(fit.settings["steps"], sum(seconds), began)

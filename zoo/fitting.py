@@ -84,7 +84,7 @@ def fit(
     Under `torchrun`, the ranks train one fit together.
 
     Every "auto" is settled from the training rows, and `fit.settings` says how. A value that you
-    give is never changed.
+    give is never tuned, but a batch holds at most every row, and `lr` falls if training diverges.
     """
     if not isinstance(model, Recipe):
         raise DataError(

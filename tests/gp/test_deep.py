@@ -51,6 +51,18 @@ def test_learned_values_are_reported_in_the_users_units():
     assert found.settings["variance"] == pytest.approx(truth.kernel_.k1.constant_value, rel=0.3)
 
 
+@pytest.mark.parametrize(("layers", "weight"), [(1, 1), (2, 0.3), (3, 0.3)])
+def test_an_untuned_fit_is_tempered_if_it_has_inner_layers(layers, weight):
+    x = np.linspace(0, 1, 12)[:, None]
+    found = fit(zoo.DeepGP(layers=layers, inducing=3), "auto", x, x[:, 0] ** 2, steps=1)
+    assert found.settings["kl_weight"] == weight
+
+
+def test_a_variance_that_was_not_learned_is_not_reported():
+    x = np.linspace(0, 1, 12)[:, None]
+    assert fit(zoo.DeepGP(inducing=3), "map", x, x[:, 0] ** 2, steps=1).settings["variance"] is None
+
+
 def test_functions_have_the_exact_joint_covariance(exact):
     result, truth, _ = exact
     _, covariance = truth.predict(NEW, return_cov=True)

@@ -53,7 +53,7 @@ RECIPE: Flags = {
     "--beta": _NUMBER | {"help": "Multiplies each row's KL."},
     "--importance-samples": _COUNT | {"help": "Per row, in training."},
     "--free-bits": _NUMBER | {"help": "The KL that each latent gets free."},
-    "--convolutional/--dense": {"default": None, "help": "A VAE's networks, for images."},
+    "--convolutional/--dense": {"default": None, "help": "The kind of network, for images."},
     "--layers": _COUNT | {"help": "Layers of a Gaussian process."},
     "--inducing": _COUNT | {"help": "Inducing points in each layer."},
     "--kernel": {"multiple": True, "metavar": "NAME", "help": "Repeat it for a sum of kernels."},

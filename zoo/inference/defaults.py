@@ -110,7 +110,8 @@ class Options:
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
         if habits.kl_weights and blueprint.choice.entry.has_density:
-            start["kl_weight"] = habits.kl_weights[0 if _is_deep(model) else -1]
+            linear_decoder = model.latent and not _is_deep(model)
+            start["kl_weight"] = habits.kl_weights[-1 if linear_decoder else 0]
         elif _is_deep(model) and blueprint.choice.entry.has_density:
             start["kl_weight"] = min(UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / _crowding(model))
         elif _is_deep(model) and blueprint.recipe.open_prior:

@@ -51,10 +51,10 @@ class DeepGPModel(Program):
         scales = first.log_lengthscale.exp().cpu() * _lengthscale_units(self.layout, first)
         gains = self.network.log_gain.exp().cpu() * _output_units(self.layout, self.likelihood)
         variances = (gains.square() * last.log_variance.exp().cpu()).tolist()
-        return {
-            "lengthscale": tuple(scales.tolist()),
-            "variance": variances[0] if len(variances) == 1 else tuple(variances),
-        }
+        found: dict[str, Any] = {"lengthscale": tuple(scales.tolist())}
+        if last.log_variance.requires_grad:
+            found["variance"] = variances[0] if len(variances) == 1 else tuple(variances)
+        return found
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         self.likelihood.start_from(y)
