@@ -2,7 +2,7 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from zoo.diagnostics import plots
+from zoo.diagnostics import plots, traces
 
 NAME = r"$\cost in$ US$"  # raises when drawn, if it is taken for a formula
 RNG = np.random.default_rng(0)
@@ -73,6 +73,12 @@ def test_whole_numbers_get_a_bin_each_despite_rounding():
 def test_loss_takes_any_history(history):
     (ax,) = drawn(plots.loss(history))
     assert ax.lines[0].get_ydata().tolist() == [each for each in history if np.isfinite(each)]
+
+
+def test_the_steps_of_a_sequence_get_no_band_that_takes_them_for_independent():
+    (rows,), (steps,) = (drawn(traces.pit(np.full(10, 30), flag)) for flag in (True, False))
+    assert (len(rows.patches), len(steps.patches)) == (11, 10)
+    assert steps.lines[0].get_ydata() == [30, 30]
 
 
 def test_image_grid_places_each_pixel():

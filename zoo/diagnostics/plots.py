@@ -146,7 +146,8 @@ def loss(history_loss: np.ndarray) -> Figure:
         bottom, top = np.quantile(values[steps], [0, 0.98])
         if top > bottom:
             ax.set_ylim(bottom - 0.05 * (top - bottom), top + 0.25 * (top - bottom))
-    ax.set(xlabel="step", ylabel="loss (nats per row)")
+    ax.set_xlabel("step (the level jumps where tuning changes the regulariser)")
+    ax.set_ylabel("loss (nats per row)")
     return figure.literal()
 
 

@@ -25,7 +25,7 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
     elif layout.inputs is None:
         figures["Samples"] = fit.plot()
     if counts is not None:
-        figures[f"Where {which} fell in their predictions"] = traces.pit(counts)
+        figures[f"Where {which} fell in their predictions"] = traces.pit(counts, not layout.lengths)
     if chain_draws(record.members):
         figures["The chains"] = traces.chains(fit.history["loss"].reshape(len(record.members), -1))
     else:
