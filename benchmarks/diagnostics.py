@@ -12,7 +12,7 @@ import zoo
 from benchmarks import harness
 
 ROWS = 500
-FIRST_SEED = 3
+FIRST_SEED = 9
 """Lower seeds were in view when the checks were designed."""
 REGRESSION, CLASSES = ("concrete", "energy", "kin8nm"), ("cancer",)
 TABLES = ("penguins", "oil")
@@ -119,7 +119,7 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 
 def main() -> None:
     arguments = harness.parser(__doc__)
-    arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument("--seeds", type=int, default=6)
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "diagnostics.jsonl")
     for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):

@@ -52,6 +52,17 @@ def test_overfitting_ignores_a_wild_row(error, sound):
 
 
 @pytest.mark.parametrize(
+    ("spread", "calibrated", "sound"), [(2.4, True, True), (2.4, False, False), (4, True, False)]
+)
+def test_overfitting_allows_a_calibrated_fit_to_be_surer_of_its_own_rows(spread, calibrated, sound):
+    def check(rng):
+        train, held_out = (norm.logpdf(rng.normal(0, s, 300), 0, s) for s in (1, spread))
+        return outcomes.overfitting(train, held_out, calibrated=calibrated)
+
+    assert_rate(check, sound)
+
+
+@pytest.mark.parametrize(
     ("draw", "seen", "words"),
     [
         (lambda rng: rng.normal(size=25), False, None),

@@ -9,7 +9,7 @@ from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 SIGNAL_NEEDED = 3.0
 """Nats over all rows. Inputs that say nothing reach it with probability below e⁻³."""
 LEAST_SIGNAL, PROMISING_SIGNAL = 0.002, 0.1
-MOST_GAP = 0.5
+MOST_GAP, MOST_CALIBRATED_GAP = 0.5, 1.0
 MOST_SKEW, MOST_KURTOSIS = 0.15, 0.25
 """L-moment ratios, which are 0 and 0.12 for a Normal, and 0 and 0.29 for a Student-t(3)."""
 SOUND_SPREAD = (0.25, 2.0)
@@ -55,10 +55,14 @@ def signal(log_ratio: np.ndarray, errors: np.ndarray, y: np.ndarray, seen: bool 
     return Check(name, False, message, gain)
 
 
-def overfitting(train: np.ndarray, held_out: np.ndarray, outcomes: int = 1) -> Check:
+def overfitting(
+    train: np.ndarray, held_out: np.ndarray, outcomes: int = 1, calibrated: bool = False
+) -> Check:
     """Whether the mean log density falls from training rows to held-out ones, by the value.
 
-    A row counts as at most five nats an outcome below the usual training row.
+    A row counts as at most five nats an outcome below the usual training row. With little noise
+    even an exact posterior is surer of its own rows, so a fit that is `calibrated` on the held-out
+    ones is allowed more.
     """
     name = "overfitting"
     train, held_out = (each[~np.isnan(each)] / outcomes for each in (train, held_out))
@@ -67,7 +71,7 @@ def overfitting(train: np.ndarray, held_out: np.ndarray, outcomes: int = 1) -> C
     train, held_out = (np.maximum(each, np.median(train) - 5) for each in (train, held_out))
     gap = float(train.mean() - held_out.mean())
     error = np.sqrt(train.var() / len(train) + held_out.var() / len(held_out))
-    passed = gap <= MOST_GAP + 2 * error
+    passed = gap <= (MOST_CALIBRATED_GAP if calibrated else MOST_GAP) + 2 * error
     message = (
         f"Training rows score {gap:.2f} ± {error:.2f} nats above {len(held_out):,} held-out rows."
     )

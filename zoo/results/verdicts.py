@@ -122,14 +122,9 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
     """The checks on rows. Those `seen` in training can show some faults, and clear of few."""
     layout, none = record.blueprint.layout, f"No rows were held out. {_UNSEEN}"
     densities = evidence.get("train_log_density", np.empty(0)), evidence["log_density"]
-    if seen:
-        overfitting = skipped("overfitting", none)
-    elif predicts(layout):
-        overfitting = outcomes.overfitting(*densities, len(layout.classes))
-    else:
-        overfitting = checks.generalisation(*densities)
+    unjudged = skipped("overfitting", none)
     if not predicts(layout):
-        return [overfitting]
+        return [unjudged if seen else checks.generalisation(*densities)]
     y, numeric = evidence["y"], np.array(layout.classes) == 0
     errors = (evidence.get("mean", y) - y)[:, numeric]
     calibration, predictive, normals = [], [], _plain_normals(record)
@@ -147,10 +142,12 @@ def _judge(record: Record, evidence: Evidence, seen: bool = False) -> list[Check
                 trained = record.summary.get(f"shape_scores{column}")
                 check = tails.heavy_tails(*_errors(evidence, column), trained) or check
         predictive.append(_about(record, column, check))
+    worst = skipped("calibration", none) if seen else _worst(calibration)
+    calibrated = bool(worst.passed and numeric.all())
     return [
         outcomes.signal(evidence["log_ratio"], errors, y[:, numeric], seen),
-        overfitting,
-        skipped("calibration", none) if seen else _worst(calibration),
+        unjudged if seen else outcomes.overfitting(*densities, len(numeric), calibrated),
+        worst,
         _worst(predictive),
     ]
 
