@@ -65,7 +65,7 @@ class RecurrentModel(Program, Amortised):
         return pyro.plate(ROWS, count, subsample=subsample, dim=-1)
 
     def habits(self) -> Habits:
-        return Habits(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(1.0,))
+        return Habits(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(0.3,))
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """From windows."""
