@@ -9,7 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
-from tests.results.make_fixtures import FOLDER, answers
+from tests.results.make_fixtures import FOLDER, VARIANTS, answers
 from zoo.inference import archive
 from zoo.models import RECIPES
 
@@ -23,7 +23,9 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("loader") / "fit.zoo"
 
 
-@pytest.mark.parametrize("model", sorted({*RECIPES, *(own.stem for own in FOLDER.glob("*.zoo"))}))
+@pytest.mark.parametrize(
+    "model", sorted({*RECIPES, *VARIANTS, *(own.stem for own in FOLDER.glob("*.zoo"))})
+)
 def test_a_fit_saved_earlier_gives_the_answers_that_it_gave_then(model):
     expected = json.loads((FOLDER / f"{model}.json").read_text())
     found = answers(zoo.load(FOLDER / f"{model}.zoo"), expected["rows"], expected.get("y"))
