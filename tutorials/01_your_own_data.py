@@ -79,13 +79,14 @@ figure
 # ## Explore the latent space
 #
 # `encode` maps rows to latent points and `decode` maps points to expected rows. Walk along the
-# direction in which the rows differ most, then from one row to another.
+# direction in which the rows differ most, two standard deviations each way, then from one row to
+# another.
 
 # %%
 z = vae.encode(test)
-direction = np.eye(z.shape[1])[z.std(axis=0).argmax()]
+direction = np.eye(z.shape[1])[z.std(axis=0).argmax()] * z.std(axis=0)
 walk = np.linspace(-2, 2, 5)
-print(pd.DataFrame(vae.decode(np.outer(walk, direction))).set_axis(walk))
+print(pd.DataFrame(vae.decode(z.mean(axis=0) + np.outer(walk, direction))).set_axis(walk))
 print(vae.interpolate(test.iloc[[0]], test.iloc[[1]], 5))
 
 # %% [markdown]
