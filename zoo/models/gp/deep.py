@@ -33,13 +33,18 @@ class DeepGPModel(Program):
             return pyro.sample("y", rows, obs=self.observed(y))
 
     def habits(self) -> Habits:
-        """A guide that ignores the ties between layers prunes inner ones, unless it is tempered."""
+        """A guide that ignores the ties between layers prunes inner ones, unless it is tempered.
+
+        With a warm-up, though, inner layers take up inputs that do not matter and keep them.
+        """
+        deep = len(self.network.layers) > 1
         return Habits(
             batch_size=min(self.layout.rows, 256),
             members=1,
             stage=1500,
             doublings=2,
-            kl_weights=(0.3, 1.0) if len(self.network.layers) > 1 else (1.0,),
+            kl_weights=(0.3, 1.0) if deep else (1.0,),
+            warms_up=not deep,
         )
 
     @torch.no_grad()
