@@ -37,6 +37,7 @@ def test_bnn(guide, prior, tmp_path):
     np.testing.assert_array_equal(loaded.predict(x_new).std, prediction.std)
 
 
+@pytest.mark.slow
 @both_priors
 def test_vae(guide, prior, tmp_path):
     table = animals()

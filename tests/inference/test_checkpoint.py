@@ -69,6 +69,7 @@ def interrupt(monkeypatch, step):
     monkeypatch.setattr(Run, "_block", interrupted)
 
 
+@pytest.mark.slow
 def test_every_stage_resumes_to_the_same_fit(short_stages, saves, tmp_path, monkeypatch):
     path, options = tmp_path / "run", {"members": 1, "batch_size": 32}
     whole = fit(SMALL, "dropout", X, Y, checkpoint=path, **options)

@@ -81,6 +81,7 @@ def test_whole_steps_agree_with_pyro_for_every_member(model, guide, count, path)
     assert len(fast.state.parameters.unique(dim=0)) == count
 
 
+@pytest.mark.slow
 def test_the_cache_serves_other_seeds_and_row_counts_and_changes_no_result(
     tmp_path, monkeypatch, capsys
 ):

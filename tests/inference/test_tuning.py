@@ -90,6 +90,7 @@ def test_the_likelihood_that_made_the_data_is_chosen(family):
     assert chosen.count(family) >= 9, chosen
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore:.*look like class codes")
 @pytest.mark.parametrize("family", list(OUTCOMES)[1:])
 def test_each_likelihood_beats_a_normal_on_its_own_data(family):

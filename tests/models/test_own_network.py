@@ -66,6 +66,7 @@ class Reader(nn.Module):
         return self.head(self.lstm(local)[0].amax(1))[:, 0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", "dropout"])
 def test_tokens_reach_an_embedding_as_they_are(guide):
     tokens = np.random.default_rng(0).integers(10, size=(500, 5))

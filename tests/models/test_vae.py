@@ -72,6 +72,7 @@ def test_free_bits_leave_a_small_kl_unpunished():
     assert pulls[0] > 0 == pulls[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variant", "guide"),
     [("stack", "dropout"), ("flow", "auto-normal"), ("everything", "auto"), ("free bits", "map")],

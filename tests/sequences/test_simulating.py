@@ -85,6 +85,7 @@ def test_a_fit_keeps_its_sequences_only_if_asked(tmp_path):
         pickle.loads(pickle.dumps(result)).evaluate(None)
 
 
+@pytest.mark.slow
 def test_without_controls_shocks_build_up_along_a_sample():
     """yₜ = 0.9 yₜ₋₁ + N(0, 1), whose forecast has spread 1 at first and 2.29 in the end."""
     y = lfilter([1], [1, -0.9], np.random.default_rng(0).normal(size=1500))

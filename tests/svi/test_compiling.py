@@ -11,6 +11,7 @@ from zoo.inference import backends
 from zoo.inference.svi import SVI, driver
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
 def test_compiled_steps_follow_pyro_and_repeat_from_the_cache(agree, monkeypatch):
     runs = []
