@@ -1,3 +1,5 @@
+import math
+
 import pytest
 import torch
 from pyro import poutine
@@ -6,6 +8,8 @@ import guides
 import zoo
 from zoo.inference.feeds import Batches
 from zoo.inference.objective import terms
+from zoo.inference.pair import Pair
+from zoo.inference.ratios import log_ratios
 
 
 def test_minibatch_objectives_average_to_the_full_one():
@@ -65,3 +69,20 @@ def test_every_pass_visits_each_row_once():
     passes = torch.cat([batches.take(5) for _ in range(23)]).view(5, 23)
     assert (passes.sort(1).values == torch.arange(10, 33)).all()
     assert not (passes[0] == passes[1]).all()
+
+
+def test_a_nearly_singular_full_rank_guide_has_the_exact_kl_and_ratios():
+    x, y = torch.randn(5, 99), torch.randn(5)
+    model = zoo.BNN(hidden=(), prior_scale=1, noise=1.0).build(x, y)
+    guide = guides.build("full-rank", model)
+    guide(x, y)
+    # The inverse of this triangle has entries of up to 2⁹⁸.
+    guide.scale_tril = torch.eye(100) - torch.ones(100, 100).tril(-1)
+    guide.scale = torch.full((100,), 1e-4)
+    with torch.no_grad():
+        prior = poutine.trace(poutine.condition(model.global_model, guide.median())).get_trace()
+        exact = -100 * math.log(1e-4 * math.sqrt(2 * math.pi * math.e)) - prior.log_prob_sum()
+        assert terms(model, guide, x, y).global_kl == pytest.approx(exact, abs=0.5)
+    ratios = log_ratios(Pair(model, guide), x, y, math.inf, 2000)
+    assert ratios.mean() == pytest.approx(-exact, abs=0.5)
+    assert ratios.std() == pytest.approx(50**0.5, rel=0.1)

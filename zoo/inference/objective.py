@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.distributions import Delta
 from pyro.poutine.util import site_is_subsample
 from torch import Tensor
-from torch.distributions import kl_divergence
+from torch.distributions import MultivariateNormal, kl_divergence
 
 import guides
 from zoo.models.program import ROWS
@@ -77,7 +77,9 @@ def _kl(q: dict[str, Any], p: dict[str, Any] | None) -> Tensor:
         jacobian = torch.as_tensor(q["fn"].log_density).sum()
         return jacobian if p is None else jacobian - _log_prob(p)
     if p is None:
-        return _log_prob(q)
+        # The entropy has the density's gradient, and no solve with a nearly singular factor.
+        exact = isinstance(q["fn"], MultivariateNormal)
+        return -q["fn"].entropy().sum() if exact else _log_prob(q)
     try:
         return kl_divergence(q["fn"], p["fn"]).sum()
     except NotImplementedError:

@@ -1,8 +1,12 @@
 """Importance ratios between the posterior and a guide."""
 
+from typing import Any
+
 import pyro
+import pyro.distributions as dist
 import torch
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from guides.base import SiteGuide
@@ -11,6 +15,16 @@ from zoo.inference.pair import Pair
 from zoo.models.priors import Weights
 
 _ACTIVATIONS = 1 << 20
+
+
+class _KeepingNoise(Messenger):
+    """Scores a full-rank draw by the noise that made it, which a solve may fail to recover."""
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if isinstance(q := msg["fn"], dist.MultivariateNormal):
+            noise = dist.Normal(torch.zeros_like(q.loc), 1.0).to_event(1)
+            affine = dist.transforms.LowerCholeskyAffine(q.loc, q.scale_tril, cache_size=1)
+            msg["fn"] = dist.TransformedDistribution(noise, [affine])
 
 
 @torch.no_grad()
@@ -33,7 +47,7 @@ def log_ratios(pair: Pair, x: Tensor, y: Tensor, kl_weight: float, draws: int) -
     with isolated(0), pyro.validation_enabled(False):
         with pyro.plate("draws", draws, dim=-1):
             sample = guide.sample_globals if isinstance(guide, SiteGuide) else guide
-            q = poutine.trace(sample).get_trace(*pair.example())
+            q = poutine.trace(_KeepingNoise()(sample)).get_trace(*pair.example())
             p = poutine.trace(poutine.replay(model.global_model, trace=q)).get_trace()
         widest = max(site.shape[0] for site in model.priors.sites)
         chunk = max(1, _ACTIVATIONS // (len(x) * widest))
