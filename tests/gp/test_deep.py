@@ -51,11 +51,11 @@ def test_learned_values_are_reported_in_the_users_units():
     assert found.settings["variance"] == pytest.approx(truth.kernel_.k1.constant_value, rel=0.3)
 
 
-@pytest.mark.parametrize(("layers", "weight"), [(1, 1), (2, 0.3), (3, 0.3)])
-def test_an_untuned_fit_is_tempered_if_it_has_inner_layers(layers, weight):
+@pytest.mark.parametrize("layers", [1, 2, 3])
+def test_an_untuned_fit_keeps_the_plain_bound(layers):
     x = np.linspace(0, 1, 12)[:, None]
     found = fit(zoo.DeepGP(layers=layers, inducing=3), "auto", x, x[:, 0] ** 2, steps=1)
-    assert found.settings["kl_weight"] == weight
+    assert found.settings["kl_weight"] == 1
 
 
 def test_a_variance_that_was_not_learned_is_not_reported():

@@ -110,8 +110,8 @@ class Options:
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
         if habits.kl_weights and blueprint.choice.entry.has_density:
-            linear_decoder = model.latent and not _is_deep(model)
-            start["kl_weight"] = habits.kl_weights[-1 if linear_decoder else 0]
+            deep_decoder = model.latent and _is_deep(model)
+            start["kl_weight"] = habits.kl_weights[0 if deep_decoder else -1]
         elif _is_deep(model) and blueprint.choice.entry.has_density:
             start["kl_weight"] = min(UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / _crowding(model))
         elif _is_deep(model) and blueprint.recipe.open_prior:
