@@ -49,6 +49,7 @@ def test_a_curve_with_gaps_is_learned_and_new_rows_are_placed_on_it(options):
     assert np.abs(result.interpolate(new[0], new[1], 3)[[0, 2]] - new[:2]).mean() < 0.15
 
 
+@pytest.mark.slow
 def test_each_latent_tracks_its_own_row_through_shuffled_batches():
     t, y = curve(20)
     recipe = zoo.GPLVM(latent=1, inducing=6)

@@ -45,6 +45,7 @@ def test_a_value_that_the_user_gives_is_kept():
     np.testing.assert_allclose(result.predict(x).aleatoric_std, 3.0, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_noise_that_would_be_memorised_gets_honest_intervals():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(2300, 10)), rng.normal(size=2300)
