@@ -19,8 +19,8 @@ from scipy.cluster.vq import kmeans2
 
 import zoo
 from benchmarks.harness import Ledger, parser, start, with_error
-from zoo.inference.run import Run
 from zoo.models.gp.stack import Stack
+from zoo.training.loop import TrainingLoop
 
 SPLITS = {"concrete": 5, "energy": 5, "kin8nm": 2}
 INDUCING, BATCH, STEPS = 100, 256, 2000
@@ -112,7 +112,7 @@ def score(folder: Path, library: str, name: str, split: int) -> dict[str, Any]:
     began = time.perf_counter()
     if library != "gpytorch":
         same = {"steps": STEPS, "validation": 0, "kl_weight": 1} if library == "zoo" else {}
-        with timed(Run, "advance") as seconds:
+        with timed(TrainingLoop, "advance") as seconds:
             fit = zoo.fit(RECIPE, "auto", x, y, seed=split, compile=True, progress=False, **same)
         pace = _pace(fit.settings["steps"], sum(seconds), began)
         return fit.evaluate(x_test, y_test) | pace

@@ -21,7 +21,7 @@ import torch
 
 import zoo
 from benchmarks import harness
-from zoo.inference.run import Run
+from zoo.training.loop import TrainingLoop
 
 GROUP = 10_000_000
 """Cells written at once, which makes a Parquet row group."""
@@ -51,9 +51,9 @@ def write_table(path: Path, rows: int, columns: int) -> None:
 def measure(path: str, options: dict[str, Any]) -> None:
     """Fit, and print what it took. Steps are timed without the scoring between stages."""
     torch.set_num_threads(1)
-    spans, advance = [], Run.advance
+    spans, advance = [], TrainingLoop.advance
 
-    def timed(run: Run, rates: torch.Tensor) -> None:
+    def timed(run: TrainingLoop, rates: torch.Tensor) -> None:
         begun, used = time.perf_counter(), time.process_time()
         advance(run, rates)
         spans.append((begun, time.perf_counter() - begun, time.process_time() - used))
@@ -62,7 +62,7 @@ def measure(path: str, options: dict[str, Any]) -> None:
     data = zoo.read(path, key="x_train") if pictured else path
     recipe, train = zoo.VAE(likelihood="bernoulli") if pictured else zoo.BNN(), zoo.fit
     start = time.perf_counter()
-    with mock.patch.object(Run, "advance", timed):
+    with mock.patch.object(TrainingLoop, "advance", timed):
         fit = train(recipe, "auto", data, compile=True, progress=False, **options)
     found = {
         "start-up s": spans[0][0] - start,

@@ -26,10 +26,10 @@ from benchmarks.harness import parser, start
 from benchmarks.ordinary_models import MODELS
 from benchmarks.peers import Trainer
 from guides.catalogue import Choice
-from zoo import columns
-from zoo.inference.isolation import isolated
-from zoo.inference.pair import Blueprint
-from zoo.inference.run import Run
+from zoo.preparation import columns
+from zoo.runtime.isolation import isolated
+from zoo.training.loop import TrainingLoop
+from zoo.training.member import MemberSpec
 
 ROUNDS = 7
 NETWORK = zoo.BNN(
@@ -77,10 +77,10 @@ def ours(
         recipe, data, y, target=None, drop=(), types=None, standardize=True
     )
     with isolated(0):
-        pairs = Blueprint(recipe.settle(layout), layout, Choice.of(guide), False).build(
+        pairs = MemberSpec(recipe.settle(layout), layout, Choice.of(guide), False).build(
             range(members)
         )
-    run = Run(pairs, x, y, batch_size=peers.BATCH, path=path, seed=0)
+    run = TrainingLoop(pairs, x, y, batch_size=peers.BATCH, path=path, seed=0)
     assert run.path == path
     return lambda steps: run.advance(torch.full((steps,), 1e-3))
 

@@ -9,9 +9,9 @@ from scipy import stats
 
 import zoo
 from tests.problems import animals, bars, fit, line
+from zoo.api.folds import Folds
 from zoo.cli import main
-from zoo.folds import Folds
-from zoo.results.weighing import elbo
+from zoo.results.approximation import elbo
 
 compare = partial(zoo.compare, progress=False, compile=False, members=1, validation=0, folds=2)
 LINEAR = zoo.BNN(hidden=())

@@ -6,8 +6,8 @@ from scipy import stats
 import zoo
 from tests.problems import animals, bars, fit, line
 from zoo.diagnostics.arviz import _arviz
-from zoo.inference.nuts import Potential
-from zoo.results.weighing import mixed
+from zoo.mcmc.nuts import Potential
+from zoo.results.approximation import mixed
 
 NOISE, SCALE = 0.5, 1.5
 LINEAR = zoo.BNN(hidden=(), noise=NOISE, prior_scale=SCALE)

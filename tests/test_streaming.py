@@ -10,12 +10,13 @@ import pytest
 import torch
 
 import zoo
-from tests.inference.test_checkpoint import interrupt
 from tests.problems import bars, brief, curved, fit
-from zoo import columns, streaming
-from zoo.data import streams
-from zoo.inference.feeds import SpooledFeed
-from zoo.inference.ranks import Ranks
+from tests.training.test_checkpoint import interrupt
+from zoo.data.streaming import chunks as streams
+from zoo.preparation import columns
+from zoo.preparation import stream as streaming
+from zoo.runtime.ranks import Ranks
+from zoo.training.loaders import ScratchLoader
 
 READING = {"target": None, "drop": (), "types": None, "standardize": True}
 ROWS = 4001
@@ -75,7 +76,7 @@ def test_the_schema_has_what_the_sample_missed(described, tmp_path, target):
     assert facts(rows.schema.inputs) == facts(schema.inputs)
     assert facts(rows.schema.outcomes) == facts(schema.outcomes)
     assert (rows.layout.rows, rows.layout.gaps) == (ROWS, layout.gaps)
-    assert len(rows.x) == 200 and rows.spool.rows == ROWS - 200
+    assert len(rows.x) == 200 and rows.scratch.rows == ROWS - 200
 
 
 def test_a_rare_grey_level_gap_and_label_are_found_in_images(described, tmp_path):
@@ -90,7 +91,7 @@ def test_a_pass_holds_each_training_row_once_and_mixes_a_sorted_file(described, 
     numbers = np.arange(ROWS, dtype=float)
     table = mapped(np.c_[numbers, numbers], tmp_path)
     rows = described(zoo.BNN(likelihood="normal"), table, target=1, standardize=False)
-    feed = SpooledFeed(rows.x, rows.y, 39, torch.Generator(), Ranks(), rows.spool)
+    feed = ScratchLoader(rows.x, rows.y, 39, torch.Generator(), Ranks(), rows.scratch)
     feed.train_on([torch.arange(101, 200)] * 2)
     passes = []
     for _ in range(2):

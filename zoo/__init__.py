@@ -7,14 +7,14 @@ from zoo.errors import DataError, Notice, TrainingError
 
 if TYPE_CHECKING:
     from zoo import datasets
-    from zoo.comparing import compare
+    from zoo.api.comparing import compare
+    from zoo.api.fitting import fit
     from zoo.data import read
     from zoo.diagnostics import Diagnosis
-    from zoo.fitting import fit
-    from zoo.inference.svi import SVI
     from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
     from zoo.results.loading import load
     from zoo.results.prediction import Prediction
+    from zoo.svi import SVI
 
 __all__ = [
     "BNN",
@@ -40,13 +40,13 @@ _HOMES = {
     "BNN": "models",
     "GPLVM": "models",
     "RecurrentGP": "models",
-    "SVI": "inference.svi",
+    "SVI": "svi",
     "VAE": "models",
     "DeepGP": "models",
     "Diagnosis": "diagnostics",
     "Prediction": "results.prediction",
-    "compare": "comparing",
-    "fit": "fitting",
+    "compare": "api.comparing",
+    "fit": "api.fitting",
     "load": "results.loading",
     "read": "data",
 }

@@ -9,8 +9,8 @@ from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
 import zoo
 from tests.problems import brief, fit, line
-from zoo.inference.posterior import Posterior
-from zoo.inference.run import Run
+from zoo.predictive.posterior import PosteriorPredictive
+from zoo.training.loop import TrainingLoop
 
 NEW = np.linspace(90, 160, 15)[:, None]
 
@@ -139,10 +139,12 @@ def test_members_differ_only_in_parameters_since_the_step_shares_their_buffers()
 def test_a_restored_state_predicts_as_it_did():
     x, y = line(40)
     result = brief(zoo.DeepGP(inducing=8), "auto", x, y, steps=1)
-    run = Run(result._record.members, *result._record.data, batch_size=20, path="eager", seed=0)
+    run = TrainingLoop(
+        result._record.members, *result._record.data, batch_size=20, path="eager", seed=0
+    )
 
     def predictions():
-        mixture = Posterior(run.members(), 8).mixture(run.x)
+        mixture = PosteriorPredictive(run.updated(), 8).mixture(run.x)
         return torch.cat([mixture.moments(), mixture.functions()])
 
     first, snapshot = predictions(), run.snapshot()

@@ -13,7 +13,7 @@ from torch import nn
 
 import guides
 from guides.dropout import DroppedWeights
-from zoo.inference.objective import terms
+from zoo.training.objective import terms
 
 
 class Net(PyroModule):

@@ -9,8 +9,8 @@ from pyro import poutine
 
 import guides
 import zoo
-from zoo.inference.noise import Noise
-from zoo.inference.objective import terms
+from zoo.compile.noise import Noise
+from zoo.training.objective import terms
 
 
 @pytest.mark.parametrize("prior", ["normal", "laplace"])

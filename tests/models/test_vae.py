@@ -9,7 +9,7 @@ from torch import nn
 import guides
 import zoo
 from tests.problems import animals, bars, brief, fit
-from zoo.inference.objective import terms
+from zoo.training.objective import terms
 
 VARIANTS = {
     "stack": {"latent": (4, 2)},

@@ -5,7 +5,7 @@ from scipy import integrate
 
 import zoo
 from tests.problems import animals, brief, curved, fit, line
-from zoo.inference import posterior
+from zoo.predictive import posterior
 
 
 @pytest.fixture(scope="module")

@@ -6,9 +6,9 @@ from scipy.stats import norm
 
 import guides
 import zoo
-from zoo.inference.objective import terms
 from zoo.models.gp.recurrence import Recurrence
 from zoo.models.windows import cut
+from zoo.training.objective import terms
 
 
 def layer_and_inputs(lags, inputs):

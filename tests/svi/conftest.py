@@ -3,7 +3,7 @@ import pyro
 import pytest
 import torch
 
-from zoo.inference.svi import SVI
+from zoo.svi import SVI
 
 
 @pytest.fixture(autouse=True)

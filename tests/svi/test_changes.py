@@ -11,7 +11,7 @@ from pyro.nn import PyroModule, PyroParam
 from torch import nn
 
 from tests.svi.programs import DATA, build, guide, model, steps
-from zoo.inference.svi import SVI
+from zoo.svi import SVI
 
 PRIOR = torch.tensor(0.0)
 

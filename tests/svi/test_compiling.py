@@ -6,9 +6,9 @@ import torch
 from torch import nn
 
 from tests.svi.programs import DATA, build, guide, model, steps
+from zoo.compile import backends
 from zoo.errors import Notice
-from zoo.inference import backends
-from zoo.inference.svi import SVI, driver
+from zoo.svi import SVI, driver
 
 
 @pytest.mark.slow

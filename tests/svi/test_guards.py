@@ -10,7 +10,7 @@ import torch
 
 from tests.svi.programs import DATA, build, model, steps
 from zoo.errors import Notice
-from zoo.inference.svi import SVI, driver
+from zoo.svi import SVI, driver
 
 FLAG = torch.tensor(1.0)
 OUTSIDE = torch.tensor(1.0, requires_grad=True)

@@ -15,7 +15,7 @@ from zoo.cli.options import COLUMNS, PARSING, RECIPE, TRAINING, by_name, flags, 
 from zoo.cli.values import PathType
 from zoo.cli.wording import as_flags
 from zoo.errors import DataError, Notice
-from zoo.files import check_writable
+from zoo.runtime.files import check_writable
 
 
 @click.command()

@@ -11,7 +11,7 @@ from zoo.cli.files import check_table_output, refuse_overwriting, saved_fit, sou
 from zoo.cli.options import PARSING, flags
 from zoo.cli.values import PathType, assignments
 from zoo.errors import DataError
-from zoo.files import check_writable, replacing
+from zoo.runtime.files import check_writable, replacing
 
 _output = option(
     "-o", "--output", type=PathType(), help="A table file; for images, a .png grid or .npy."

@@ -13,7 +13,7 @@ from zoo.cli.options import COLUMNS, PARSING, TRAINING, flags, given
 from zoo.cli.values import PathType, number_or_word
 from zoo.cli.wording import as_flags
 from zoo.errors import DataError
-from zoo.files import check_writable
+from zoo.runtime.files import check_writable
 
 
 @click.command()

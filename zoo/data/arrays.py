@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from zoo.data.folders import LabelledImages
-from zoo.data.sources import is_numeric, native
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
 
 

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zoo.data.cells import changed, without_gaps
-from zoo.data.folders import LabelledImages
+from zoo.data.columns.table import Table
 from zoo.data.images import Images
 from zoo.data.messages import LINE
+from zoo.data.reading.cells import changed, without_gaps
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import is_numeric, named, native
 from zoo.data.schema import Codec
-from zoo.data.sources import is_numeric, named, native
 from zoo.data.spelling import find, require
-from zoo.data.table import Table
 
 
 def rows_of(codec: Codec, data: Any) -> Any:

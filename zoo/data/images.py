@@ -5,10 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zoo.data.folders import LabelledImages
-from zoo.data.messages import notify
-from zoo.data.sources import is_numeric, native
-from zoo.errors import DataError
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import is_numeric, native
+from zoo.errors import DataError, notify
 
 Layout = Literal["hw", "chw", "hwc"]
 _CHANNELS = (1, 3, 4)

@@ -1,26 +1,11 @@
-"""How errors and notices point at a cell, a list of things and the caller's own line."""
+"""How errors and notices point at a cell or a list of things."""
 
-import sys
-import warnings
 from collections.abc import Iterable
-from types import FrameType
 
 import numpy as np
 import pandas as pd
 
-from zoo.errors import Notice
-
 LINE = "line in file"  # Names an index of line numbers, which only messages may show.
-
-
-def notify(message: str) -> None:
-    """Warn with a `Notice` attributed to the first caller outside this package."""
-    frame: FrameType | None = sys._getframe()
-    level = 1
-    # torch's decorators put a frame of their own between the caller and `zoo.fit`.
-    while frame and frame.f_globals.get("__name__", "").split(".")[0] in ("zoo", "torch"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, Notice, stacklevel=level)
 
 
 def cell(series: pd.Series, where: np.ndarray | pd.Series) -> str:

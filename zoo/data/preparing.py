@@ -7,19 +7,19 @@ from typing import Any, get_args
 import numpy as np
 import pandas as pd
 
-from zoo.data.cells import changed, declared_labels
-from zoo.data.column import Kind
-from zoo.data.describing import describe_outcomes, describe_table, settle_outcomes
-from zoo.data.folders import LabelledImages
+from zoo.data.columns.column import Kind
+from zoo.data.columns.describing import describe_outcomes, describe_table, settle_outcomes
+from zoo.data.columns.kinds import labels_images
+from zoo.data.columns.table import Table
 from zoo.data.images import Images
-from zoo.data.kinds import labels_images
-from zoo.data.messages import LINE, notify
-from zoo.data.reading import several
+from zoo.data.messages import LINE
+from zoo.data.reading.cells import changed, declared_labels
+from zoo.data.reading.files import several
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import is_images, is_numeric, named, native
 from zoo.data.schema import Codec, Schema, check_lengths
-from zoo.data.sources import is_images, is_numeric, named, native
 from zoo.data.spelling import fold, require
-from zoo.data.table import Table
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 
 MOST_COLUMNS = 100_000
 MOST_VALUES = 1 << 32

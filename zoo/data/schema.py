@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 
 from zoo.data.arrays import Arrays
-from zoo.data.column import Column
-from zoo.data.folders import LabelledImages
+from zoo.data.columns.column import Column
+from zoo.data.columns.table import Table
 from zoo.data.images import Images
-from zoo.data.sources import named, native
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import named, native
 from zoo.data.spelling import require
-from zoo.data.table import Table
 from zoo.errors import DataError
 
 Codec = Table | Images

@@ -10,7 +10,7 @@ import pandas as pd
 
 from zoo.data.spelling import escape
 from zoo.errors import DataError
-from zoo.files import check_writable, replacing
+from zoo.runtime.files import check_writable, replacing
 
 _SHEET_ROWS, _SHEET_COLUMNS = 1_048_576, 16_384
 _WRITERS = {".csv": "pandas", ".tsv": "pandas", ".parquet": "pyarrow", ".xlsx": "openpyxl"}

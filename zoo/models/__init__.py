@@ -5,7 +5,7 @@ from zoo.models.gp.deep import DeepGP
 from zoo.models.gp.lvm import GPLVM
 from zoo.models.gp.recurrent import RecurrentGP
 from zoo.models.recipe import Recipe
-from zoo.models.vae import VAE
+from zoo.models.vae.recipe import VAE
 
 RECIPES: dict[str, type[Recipe]] = {
     "bnn": BNN,

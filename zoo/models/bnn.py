@@ -7,11 +7,13 @@ from typing import Any, ClassVar, Self
 import pyro
 from torch import Tensor, nn
 
+from zoo.contracts import Layout
 from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.networks import Binned, Dense, Network, convolutional
-from zoo.models.program import Layout, Program
-from zoo.models.recipe import NetworkRecipe, is_positive, require, require_flag
+from zoo.models.program import Program
+from zoo.models.recipe import NetworkRecipe
+from zoo.options import is_positive, require, require_flag
 
 
 class BNNModel(Program):

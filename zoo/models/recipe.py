@@ -1,49 +1,21 @@
 """What all recipes share: checked options, and the step from tensors to a model."""
 
-import math
-from collections.abc import Collection, Hashable
+from collections.abc import Collection
 from dataclasses import dataclass, fields, replace
-from numbers import Integral, Real
 from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from zoo.data.messages import notify
-from zoo.errors import DataError
+from zoo.contracts import Layout
+from zoo.errors import DataError, notify
 from zoo.models.families import CLASSES, COUNTS, FAMILIES
 from zoo.models.likelihood import Likelihood
 from zoo.models.networks import ACTIVATIONS, Network, continuous_columns
 from zoo.models.priors import PRIORS, Priors
-from zoo.models.program import Layout, Program
+from zoo.models.program import Program
+from zoo.options import is_positive, require, require_flag, require_one_of
 
 NOISES = ("auto", "shared", "per-column", "input-dependent")
-
-
-def is_positive(value: Any, whole: bool = False) -> bool:
-    number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
-    return number and 0 < value < math.inf
-
-
-def require(option: str, value: Any, valid: bool, expected: str) -> None:
-    if not valid:
-        raise DataError(f"{option} must be {expected}, not {value!r}.")
-
-
-def require_count(option: str, value: Any, optional: bool = False) -> None:
-    valid = is_positive(value, whole=True) or (optional and value is None)
-    require(option, value, valid, "a positive whole number")
-
-
-def require_flag(option: str, value: Any, *words: str) -> bool | str:
-    """The value as a plain boolean, unless it is one of the words."""
-    valid = isinstance(value, Hashable) and value in (True, False, *words)
-    require(option, value, valid, " or ".join(map(repr, (True, False, *words))))
-    return value if isinstance(value, str) else bool(value)
-
-
-def require_one_of(option: str, value: Any, choices: Collection[str]) -> None:
-    valid = isinstance(value, str) and value in choices
-    require(option, value, valid, f"one of {', '.join(choices)}")
 
 
 @dataclass(frozen=True, kw_only=True)

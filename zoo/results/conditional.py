@@ -6,8 +6,8 @@ import numpy as np
 import torch
 
 from zoo.diagnostics import plots
-from zoo.inference.held_out import spread_out
-from zoo.inference.posterior import generate
+from zoo.predictive.held_out import spread_out
+from zoo.predictive.posterior import generate
 from zoo.results.generating import ScoringFit, inputs_for, pictures
 
 if TYPE_CHECKING:

@@ -8,24 +8,23 @@ import torch
 from torch import Tensor
 
 from zoo.data import Codec, Table
-from zoo.data.messages import notify
 from zoo.diagnostics.arviz import container
-from zoo.errors import DataError
-from zoo.inference.draws import Untrained
-from zoo.inference.held_out import spread_out
-from zoo.inference.isolation import isolated
-from zoo.inference.pair import Pair
-from zoo.inference.posterior import Posterior
-from zoo.models.recipe import require_count
+from zoo.errors import DataError, notify
+from zoo.mcmc.draws import Untrained
+from zoo.options import require_count
+from zoo.predictive.held_out import spread_out
+from zoo.predictive.posterior import PosteriorPredictive
+from zoo.results.approximation import chain_draws
 from zoo.results.units import in_user_units, log_jacobian
-from zoo.results.weighing import chain_draws
+from zoo.runtime.isolation import isolated
+from zoo.training.member import Member
 
 MOST_VALUES = 1 << 24
 """In one group, unless `draws` asks for more weights than that."""
 _PRIOR_DRAWS = 100
 
 
-def draw_count(members: Sequence[Pair], asked: int | None) -> int:
+def draw_count(members: Sequence[Member], asked: int | None) -> int:
     """Whole chains of one length from a sampler, and from a guide as many as fit in memory."""
     require_count("draws", asked, optional=True)
     model = members[0].model
@@ -41,12 +40,12 @@ def draw_count(members: Sequence[Pair], asked: int | None) -> int:
 
 
 def export(
-    posterior: Posterior,
+    posterior: PosteriorPredictive,
     outcomes: Codec,
     x: Tensor,
     y: Tensor,
     seed: int | None,
-    prior: Posterior | None = None,
+    prior: PosteriorPredictive | None = None,
 ) -> Any:
     """The modelled values are `y`, in the user's units, with classes as their codes.
 
@@ -62,7 +61,7 @@ def export(
         )
     x, y = x[kept], y[kept].to(posterior.device)
     prior_draws = min(posterior.draws, _PRIOR_DRAWS)
-    prior = prior or Posterior([Untrained(members[0])], prior_draws, seed, samples=1)
+    prior = prior or PosteriorPredictive([Untrained(members[0])], prior_draws, seed, samples=1)
     scores = posterior.over_rows(lambda m, rows: m.log_likelihood(y[rows]), x, y, axis=1)
 
     def shown(values: Tensor) -> dict[str, np.ndarray]:
@@ -95,11 +94,11 @@ def export(
     return container(groups, dims, coords, len(members) if chain_draws(members) else 1)
 
 
-def _add_sampler(groups: dict[str, dict[str, np.ndarray]], members: Sequence[Pair]) -> None:
+def _add_sampler(groups: dict[str, dict[str, np.ndarray]], members: Sequence[Member]) -> None:
     """Which draws diverged, and the draws of the noise's parameters."""
-    diverging = torch.cat([pair.guide.diverging for pair in members])
+    diverging = torch.cat([member.guide.diverging for member in members])
     groups["sample_stats"] = {"diverging": diverging.cpu().numpy()}
     named = dict(members[0].model.likelihood.named_parameters())
-    noise = torch.cat([pair.guide.noise for pair in members]).cpu()
+    noise = torch.cat([member.guide.noise for member in members]).cpu()
     for name, draws in zip(named, noise.split([p.numel() for p in named.values()], 1), strict=True):
         groups["posterior"][name.replace("blocks.", "likelihood")] = draws.numpy()

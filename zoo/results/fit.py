@@ -10,16 +10,17 @@ import torch
 from torch import Tensor
 
 from zoo.data import Schema
-from zoo.data.messages import notify
 from zoo.diagnostics import Diagnosis
-from zoo.errors import DataError
-from zoo.files import replacing
-from zoo.inference.held_out import Evidence, gather
-from zoo.inference.posterior import Posterior
-from zoo.inference.ranks import is_first
-from zoo.models.recipe import require_count, require_flag
-from zoo.results import exporting, reporting, storage, verdicts
-from zoo.results.record import Record
+from zoo.errors import DataError, notify
+from zoo.io import storage
+from zoo.io.record import Record
+from zoo.options import require_count, require_flag
+from zoo.predictive.held_out import HeldOutPredictions, gather
+from zoo.predictive.posterior import PosteriorPredictive
+from zoo.results import diagnosing as verdicts
+from zoo.results import exporting, reporting
+from zoo.runtime.files import replacing
+from zoo.runtime.ranks import is_first
 
 
 class Fit:
@@ -56,7 +57,7 @@ class Fit:
     def __repr__(self) -> str:
         shown = ("guide", "likelihood", "members", "steps")
         settings = ", ".join(f"{name}={self._record.settings[name]!r}" for name in shown)
-        recipe, layout = self._record.blueprint.recipe, self._record.blueprint.layout
+        recipe, layout = self._record.spec.recipe, self._record.spec.layout
         return f"<{type(recipe).__name__} fit to {layout.rows:,} rows: {settings}>"
 
     def _repr_html_(self) -> str:
@@ -65,9 +66,11 @@ class Fit:
         text = "\n\n".join([repr(self), repr(self.diagnose()), settings])
         return f"<pre>{html.escape(text)}</pre>"
 
-    def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
+    def _posterior(
+        self, draws: int | None, seed: int | None, **options: Any
+    ) -> PosteriorPredictive:
         require_count("draws", draws, optional=True)
-        return Posterior(self._record.members, draws, seed, **options)
+        return PosteriorPredictive(self._record.members, draws, seed, **options)
 
     def _rows(self, data: Any, y: Any = None) -> tuple[Tensor, Tensor]:
         """Encoded inputs and outcomes: of `data` where it has any outcome, or of training."""
@@ -102,7 +105,7 @@ class Fit:
         rows = self._rows(data, y) if inputs is None else (inputs, None)
         return verdicts.diagnose(self._record, *rows)
 
-    def _evidence(self, data: Any, y: Any) -> Evidence:
+    def _evidence(self, data: Any, y: Any) -> HeldOutPredictions:
         return gather(self._record.members, *self._rows(data, y))
 
     def _unlabelled(self, data: Any, y: Any) -> Tensor | None:
@@ -153,9 +156,9 @@ class Fit:
         storage.save(self._record, path, include_data)
 
     def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:
-        blueprint = self._record.blueprint
+        spec = self._record.spec
         content = storage.dumps(self._record, include_data)
-        return content, blueprint.recipe.modules(), blueprint.choice.as_given()
+        return content, spec.recipe.modules(), spec.choice.as_given()
 
     def __getstate__(self) -> tuple[bytes, Any, Any]:
         return self._state(include_data=False)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.contracts import Layout
 from zoo.data import Schema
 from zoo.errors import DataError
-from zoo.inference.latents import RowPosterior
-from zoo.models.program import Layout
-from zoo.models.recipe import require_count
+from zoo.options import require_count
+from zoo.predictive.latents import RowPosterior
 from zoo.results.fit import Fit, encode
 from zoo.results.units import log_jacobian
 

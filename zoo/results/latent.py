@@ -10,13 +10,13 @@ from torch import Tensor
 
 from zoo.data import Images
 from zoo.data.filling import completed, filled, partial_rows, rows_of
-from zoo.data.sources import native
+from zoo.data.reading.sources import native
 from zoo.diagnostics import plots
 from zoo.errors import DataError
-from zoo.inference.held_out import spread_out
-from zoo.inference.latents import RowPosterior, decoded, latent_means
-from zoo.inference.posterior import Posterior, generate
-from zoo.models.recipe import is_positive, require, require_count
+from zoo.options import is_positive, require, require_count
+from zoo.predictive.held_out import spread_out
+from zoo.predictive.latents import RowPosterior, decoded, latent_means
+from zoo.predictive.posterior import PosteriorPredictive, generate
 from zoo.results.generating import ScoringFit, check_count, pictures
 
 if TYPE_CHECKING:
@@ -80,8 +80,8 @@ class LatentFit(ScoringFit):
             return copies[0]
         return np.stack(copies) if isinstance(data, np.ndarray) else copies
 
-    def _first(self, seed: int | None = 0) -> Posterior:
-        return Posterior(self._record.members[:1], seed=seed)
+    def _first(self, seed: int | None = 0) -> PosteriorPredictive:
+        return PosteriorPredictive(self._record.members[:1], seed=seed)
 
     def _encode(self, y: Tensor) -> Tensor:
         hard, z = self._beyond_encoder(y), torch.empty(len(y), self.model.top)

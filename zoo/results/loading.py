@@ -7,23 +7,23 @@ from torch import nn
 
 from guides.catalogue import GuideLike
 from zoo.data import Images
-from zoo.inference import archive
+from zoo.io import storage
+from zoo.io.record import Record
 from zoo.models import GPLVM
-from zoo.results import storage
 from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
-from zoo.results.record import Record
 from zoo.results.relevance import GPLVMFit
 from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
+from zoo.runtime import archive
 
 
 def fit_of(record: Record) -> Any:
     """The kind of fit that has the methods which make sense for this record."""
-    if record.blueprint.layout.lengths:
+    if record.spec.layout.lengths:
         return SequenceFit(record)
     if record.schema.inputs is None:
-        return (GPLVMFit if isinstance(record.blueprint.recipe, GPLVM) else LatentFit)(record)
+        return (GPLVMFit if isinstance(record.spec.recipe, GPLVM) else LatentFit)(record)
     pictured = isinstance(record.schema.outcomes, Images)
     return ConditionalImageFit(record) if pictured else OutcomeFit(record)
 

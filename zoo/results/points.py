@@ -6,10 +6,10 @@ from torch import Tensor
 
 from zoo.data import Table
 from zoo.diagnostics import Check, generative
-from zoo.inference.held_out import predicts, shuffled
-from zoo.inference.isolation import isolated
-from zoo.inference.posterior import even_normals, generate
-from zoo.results.record import Record
+from zoo.io.record import Record
+from zoo.predictive.held_out import predicts, shuffled
+from zoo.predictive.posterior import even_normals, generate
+from zoo.runtime.isolation import isolated
 
 _SAMPLES, _MOST_ROWS, _MOST_CELLS = 500, 10_000, 1 << 23
 
@@ -29,7 +29,7 @@ def located(record: Record, x: Tensor, y: Tensor | None) -> np.ndarray:
 
 def _modelled(record: Record, y: Tensor) -> np.ndarray:
     """Numbers in standard deviations, with a gap at the mean, and then one-hot classes."""
-    classes, values = np.array(record.blueprint.layout.classes), y.cpu().numpy()
+    classes, values = np.array(record.spec.layout.classes), y.cpu().numpy()
     numbers = values[:, classes == 0]
     if "mean" in record.summary:
         numbers = (numbers - record.summary["mean"]) / record.summary["spread"]
@@ -39,7 +39,7 @@ def _modelled(record: Record, y: Tensor) -> np.ndarray:
 
 def standard_units(record: Record, y: Tensor) -> dict[str, np.ndarray]:
     """The part of the summary that `_modelled` needs. Pixels keep their common scale."""
-    layout = record.blueprint.layout
+    layout = record.spec.layout
     if predicts(layout):
         return {}
     numbers = y.cpu()[:, torch.tensor(layout.classes) == 0].double()
@@ -65,7 +65,7 @@ def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
 
     Nearly every model's images are easy to tell from real ones, so there it only informs.
     """
-    layout, codec = record.blueprint.layout, record.schema.outcomes
+    layout, codec = record.spec.layout, record.schema.outcomes
     x, y = shuffled(x, y.cpu(), min(_MOST_ROWS, max(_SAMPLES, _MOST_CELLS // y.shape[1])))
     rows = torch.arange(_SAMPLES) % len(x)
     drawn = generate(record.members, x[rows], 0, layout.is_noisy())

@@ -12,11 +12,11 @@ from torch import Tensor
 
 from zoo.data import Table
 from zoo.data.schema import check_lengths
-from zoo.inference.isolation import isolated
-from zoo.inference.mixture import Mixture
-from zoo.inference.posterior import Posterior
-from zoo.models.recipe import is_positive, require, require_count
+from zoo.options import is_positive, require, require_count
+from zoo.predictive.mixture import Mixture
+from zoo.predictive.posterior import PosteriorPredictive
 from zoo.results.units import log_jacobian
+from zoo.runtime.isolation import isolated
 
 
 class Prediction:
@@ -27,7 +27,9 @@ class Prediction:
     classes. With several outcomes that are classes, `probs` and `classes` are lists.
     """
 
-    def __init__(self, posterior: Posterior, x: Tensor, outcomes: Table, index: pd.Index) -> None:
+    def __init__(
+        self, posterior: PosteriorPredictive, x: Tensor, outcomes: Table, index: pd.Index
+    ) -> None:
         self._posterior, self._x, self._outcomes, self._index = posterior, x, outcomes, index
         self._numeric = [i for i, column in enumerate(outcomes.columns) if not column.classes]
         self._labelled = [i for i, column in enumerate(outcomes.columns) if column.classes]

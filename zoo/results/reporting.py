@@ -5,15 +5,15 @@ from typing import Any
 
 from zoo.data import Table
 from zoo.diagnostics import Diagnosis, page, plots, traces
-from zoo.inference.held_out import predicts
-from zoo.results.record import Record
-from zoo.results.verdicts import pit_counts
-from zoo.results.weighing import chain_draws
+from zoo.io.record import Record
+from zoo.predictive.held_out import predicts
+from zoo.results.approximation import chain_draws
+from zoo.results.diagnosing import pit_counts
 
 
 def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any, y: Any) -> None:
     """`data` is None, or rows that the fit can score."""
-    layout, figures, tables = record.blueprint.layout, {}, {}
+    layout, figures, tables = record.spec.layout, {}, {}
     counts, which = record.summary.get("pit_counts"), "held-out outcomes"
     if data is not None:
         tables["Scores on the rows given"] = fit.evaluate(data, y)
@@ -35,6 +35,6 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
     for title, codec in ((modelled, record.schema.outcomes), ("Inputs", record.schema.inputs)):
         if isinstance(codec, Table):
             tables[title] = {column.name: column.classes or column.kind for column in codec.columns}
-    model = type(record.blueprint.recipe).__name__
+    model = type(record.spec.recipe).__name__
     title = f"{model} with {fit.settings['guide']}, fitted to {layout.rows:,} rows"
     page.write(path, title, diagnosis, figures, tables)

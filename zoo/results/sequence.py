@@ -14,14 +14,15 @@ from zoo.data.series import check_long_enough, encode_series, in_order, paired
 from zoo.diagnostics import Check, Diagnosis, plots, runs
 from zoo.diagnostics.diagnosis import completed, skipped
 from zoo.errors import DataError
-from zoo.inference.draws import Untrained
-from zoo.inference.held_out import Evidence, shuffled
-from zoo.inference.simulation import Simulation, Stretch, history_of
-from zoo.models.recipe import require_count
-from zoo.results import exporting, verdicts
+from zoo.io.record import Record
+from zoo.mcmc.draws import Untrained
+from zoo.options import require_count
+from zoo.predictive.held_out import HeldOutPredictions, shuffled
+from zoo.predictive.simulation import Simulation, Stretch, history_of
+from zoo.results import diagnosing as verdicts
+from zoo.results import exporting
 from zoo.results.fit import Fit
 from zoo.results.prediction import Prediction
-from zoo.results.record import Record
 from zoo.results.supervised import scores_of
 from zoo.results.units import in_user_units, scales
 
@@ -139,7 +140,7 @@ class SequenceFit(Fit):
         simulation, known = self._simulation(stretches, draws, seed), ~values.isnan().all(1)
         return scores_of(simulation, simulation.steps[known], values[known], self._outcomes)
 
-    def _evidence(self, data: Any, y: Any) -> Evidence:
+    def _evidence(self, data: Any, y: Any) -> HeldOutPredictions:
         stretches, values = self._scored(data, y)
         return self._simulation(stretches, None, 0).evidence(values)
 
@@ -182,7 +183,7 @@ class SequenceFit(Fit):
         return runs.plot(observed, *curves, starts=starts, names=table.names)
 
 
-def examined(record: Record, evidence: Evidence | None) -> Record:
+def examined(record: Record, evidence: HeldOutPredictions | None) -> Record:
     """A new fit's record, with the verdicts on the ends of its sequences that were held out."""
     assert record.data is not None
     record = replace(record, summary=verdicts.outline(record, *shuffled(*record.data, 1000)))
@@ -194,7 +195,7 @@ def examined(record: Record, evidence: Evidence | None) -> Record:
     return replace(record, held_out=found, summary=summary)
 
 
-def _judge(record: Record, evidence: Evidence, widened: bool) -> list[Check]:
+def _judge(record: Record, evidence: HeldOutPredictions, widened: bool) -> list[Check]:
     table, y = record.schema.outcomes, evidence["y"]
     assert isinstance(table, Table)
     mean = np.array([column.mean - column.shift for column in table.columns]) / scales(table)

@@ -7,13 +7,13 @@ import pandas as pd
 import torch
 
 from zoo.data import Table
-from zoo.data.sources import native
+from zoo.data.reading.sources import native
 from zoo.diagnostics import plots, scores
 from zoo.errors import DataError
-from zoo.inference.held_out import class_probs, spread_out
-from zoo.inference.mixture import Mixture
-from zoo.inference.posterior import Posterior, generate
-from zoo.models.recipe import require_one_of
+from zoo.options import require_one_of
+from zoo.predictive.held_out import class_probs, spread_out
+from zoo.predictive.mixture import Mixture
+from zoo.predictive.posterior import PosteriorPredictive, generate
 from zoo.results.fit import Fit
 from zoo.results.generating import inputs_for
 from zoo.results.prediction import Prediction
@@ -31,7 +31,9 @@ class OutcomeFit(Fit):
         assert isinstance(self.schema.outcomes, Table)
         return self.schema.outcomes
 
-    def _posterior(self, draws: int | None, seed: int | None, **options: Any) -> Posterior:
+    def _posterior(
+        self, draws: int | None, seed: int | None, **options: Any
+    ) -> PosteriorPredictive:
         if self.model.latent and not options.get("samples"):
             # The latent carries the shape of the outcome's distribution, so it gets most draws.
             options["samples"] = 256
@@ -114,7 +116,7 @@ class OutcomeFit(Fit):
 
 
 def scores_of(
-    posterior: Posterior, x: torch.Tensor, values: torch.Tensor, outcomes: Table
+    posterior: PosteriorPredictive, x: torch.Tensor, values: torch.Tensor, outcomes: Table
 ) -> dict[str, float]:
     """See `OutcomeFit.evaluate`."""
     x, values = x.to(posterior.device), values.to(posterior.device)

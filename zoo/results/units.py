@@ -3,9 +3,9 @@
 import numpy as np
 from torch import Tensor
 
+from zoo.contracts import Layout
 from zoo.data import Codec, Table
 from zoo.models.families import FAMILIES
-from zoo.models.program import Layout
 
 
 def scales(codec: Codec) -> np.ndarray:

@@ -11,14 +11,15 @@ import pyro
 import torch
 from torch import Tensor
 
-from zoo.data.sources import is_numeric, native
+from zoo.contracts import Layout, TrainingDefaults
+from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
 from zoo.models.gp.kernels import Kernel, Periodic, fix
 from zoo.models.gp.recipe import GPRecipe
 from zoo.models.gp.stack import Stack, rows_given, start_outputs
 from zoo.models.priors import Priors
-from zoo.models.program import Habits, Layout, Program
-from zoo.models.recipe import is_positive, require
+from zoo.models.program import Program
+from zoo.options import is_positive, require
 
 
 class DeepGPModel(Program):
@@ -32,13 +33,13 @@ class DeepGPModel(Program):
             rows = rows_given(self.likelihood, *self.network.marginals(weights, x), y is not None)
             return pyro.sample("y", rows, obs=self.observed(y))
 
-    def habits(self) -> Habits:
+    def defaults(self) -> TrainingDefaults:
         """A guide that ignores the ties between layers prunes inner ones, unless it is tempered.
 
         With a warm-up, though, inner layers take up inputs that do not matter and keep them.
         """
         deep = len(self.network.layers) > 1
-        return Habits(
+        return TrainingDefaults(
             batch_size=min(self.layout.rows, 256),
             members=1,
             stage=1500,

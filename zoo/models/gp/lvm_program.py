@@ -10,12 +10,12 @@ import torch
 from pyro.nn import pyro_method
 from torch import Tensor, nn
 
+from zoo.contracts import Layout, TrainingDefaults
 from zoo.models.gp.row_latents import Encoder, RowTable, principal_map, refine
 from zoo.models.gp.stack import Stack, rows_given, start_outputs
 from zoo.models.latent import LatentProgram
 from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Priors, Weights
-from zoo.models.program import Habits, Layout
 
 _NODES = 8
 _CELLS = 1 << 21
@@ -80,10 +80,10 @@ class GPLVMModel(LatentProgram):
         codes = self.encoder(self.likelihood.features(y, self.layout.gaps), x.flatten(1))
         return codes, torch.ones_like(codes[:, 0], dtype=torch.bool)
 
-    def habits(self) -> Habits:
+    def defaults(self) -> TrainingDefaults:
         rows = self.layout.rows
         batch = min(rows, 256 if self.likelihood.width < 100 else 64)
-        return Habits(
+        return TrainingDefaults(
             batch_size=batch,
             members=1,
             stage=min(600 * rows // batch, 3000),

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from zoo.models.gp.kernels import KERNELS
-from zoo.models.recipe import Recipe, require
+from zoo.models.recipe import Recipe
+from zoo.options import require
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,14 +9,16 @@ from pyro import poutine
 from torch import Tensor
 
 from guides.sites import Amortised
+from zoo.contracts import ROWS, Layout, TrainingDefaults
 from zoo.errors import DataError
 from zoo.models.gp.dynamics import Dynamics
 from zoo.models.gp.stack import rows_given
 from zoo.models.likelihood import Likelihood
 from zoo.models.priors import Priors
-from zoo.models.program import ROWS, Habits, Layout, Program
-from zoo.models.recipe import Recipe, require_count, require_one_of
+from zoo.models.program import Program
+from zoo.models.recipe import Recipe
 from zoo.models.windows import cut
+from zoo.options import require_count, require_one_of
 
 
 class RecurrentModel(Program, Amortised):
@@ -64,8 +66,8 @@ class RecurrentModel(Program, Amortised):
         subsample = torch.arange(len(batch), device=batch.device)
         return pyro.plate(ROWS, count, subsample=subsample, dim=-1)
 
-    def habits(self) -> Habits:
-        return Habits(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(0.3,))
+    def defaults(self) -> TrainingDefaults:
+        return TrainingDefaults(batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(0.3,))
 
     def start_from(self, x: Tensor, y: Tensor) -> None:
         """From windows."""

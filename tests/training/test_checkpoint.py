@@ -1,0 +1,224 @@
+"""A fit that is stopped at any moment loses nothing."""
+
+import subprocess
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import zoo
+from tests.problems import animals, brief, curved, fit
+from tests.results.make_fixtures import answers, small
+from zoo.models import RECIPES
+from zoo.training.loop import TrainingLoop
+from zoo.tuning import checkpoint
+from zoo.tuning.defaults import Options
+
+X, Y = curved(150)
+SMALL = zoo.BNN(hidden=(4,), likelihood="normal")
+
+
+def assert_same(ours, theirs):
+    assert ours.settings == theirs.settings
+    assert ours.diagnose().checks == theirs.diagnose().checks
+    np.testing.assert_array_equal(ours.history["loss"], theirs.history["loss"])
+    assert ours.predict(X).to_frame().equals(theirs.predict(X).to_frame())
+
+
+@pytest.fixture
+def short_stages(monkeypatch):
+    plan = Options.plan
+    monkeypatch.setattr(Options, "plan", lambda *given: replace(plan(*given), stage=120))
+
+
+@pytest.fixture
+def saves(monkeypatch):
+    """The bytes of the checkpoint after every block, by step."""
+    kept, pack = {}, checkpoint.Checkpoint._pack
+    monkeypatch.setattr(checkpoint, "LEAST_WAIT", 0)
+    monkeypatch.setattr(checkpoint, "_WAITS", 0)
+    monkeypatch.setattr(
+        checkpoint.Checkpoint,
+        "_pack",
+        lambda self, mark: kept.setdefault(mark.steps, pack(self, mark)),
+    )
+    return kept
+
+
+def count_steps(monkeypatch):
+    taken, block = [], TrainingLoop._block
+    monkeypatch.setattr(
+        TrainingLoop, "_block", lambda run, r: taken.append(len(r)) or block(run, r)
+    )
+    return taken
+
+
+def interrupt(monkeypatch, step):
+    """Press Ctrl-C inside the block that holds this step."""
+    block = TrainingLoop._block
+
+    def interrupted(run, rates):
+        result = block(run, rates)
+        if run.steps < step <= run.steps + len(rates):
+            monkeypatch.setattr(TrainingLoop, "_block", block)
+            raise KeyboardInterrupt
+        return result
+
+    monkeypatch.setattr(TrainingLoop, "_block", interrupted)
+
+
+@pytest.mark.slow
+def test_every_stage_resumes_to_the_same_fit(short_stages, saves, tmp_path, monkeypatch):
+    path, options = tmp_path / "run", {"members": 1, "batch_size": 32}
+    whole = fit(SMALL, "dropout", X, Y, checkpoint=path, **options)
+    total, marks = whole.settings["steps"], dict(saves)
+    assert len(marks) > 10 and max(marks) == total
+    taken = count_steps(monkeypatch)
+    for steps in list(marks)[-2::-3]:
+        path.write_bytes(marks[steps])
+        taken.clear()
+        assert_same(fit(SMALL, "dropout", X, Y, checkpoint=path, **options), whole)
+        assert sum(taken) == total - steps
+
+
+def test_a_checkpoint_changes_nothing_and_a_finished_one_trains_no_more(tmp_path, monkeypatch):
+    plain = brief(SMALL, "auto", X, Y)
+    assert_same(brief(SMALL, "auto", X, Y, checkpoint=tmp_path / "run"), plain)
+    taken = count_steps(monkeypatch)
+    assert_same(brief(SMALL, "auto", X, Y, checkpoint=tmp_path / "run"), plain)
+    assert not taken
+
+
+def test_an_unseeded_network_resumes_but_another_pretrained_one_does_not(tmp_path):
+    def call(name, **options):
+        recipe = zoo.BNN(network=torch.nn.Linear(2, 1), **options)
+        return brief(recipe, "auto", X, Y, steps=3, checkpoint=tmp_path / name)
+
+    assert_same(call("fresh"), call("fresh"))
+    call("trained", pretrained=True)
+    with pytest.raises(zoo.DataError, match="differs in its network"):
+        call("trained", pretrained=True)
+
+
+@pytest.mark.parametrize(
+    ("change", "named"),
+    [
+        ({"y": np.r_[Y[1], Y[0], Y[2:]]}, "data"),
+        ({"y": 2 * Y}, "data"),
+        ({"seed": 1}, "seed"),
+        ({"lr": 0.02}, "lr"),
+        ({"guide": "map"}, "guide"),
+        ({"model": replace(SMALL, prior="laplace")}, "prior"),
+    ],
+)
+def test_a_checkpoint_of_another_fit_is_refused_and_kept(tmp_path, change, named):
+    path = tmp_path / "run"
+    call = {"model": SMALL, "guide": "auto", "data": X, "y": Y, "steps": 2, "checkpoint": path}
+    brief(**call)
+    before = path.read_bytes()
+    with pytest.raises(zoo.DataError, match=f"differs in its .*{named}"):
+        brief(**call | change)
+    assert path.read_bytes() == before
+
+
+def test_a_path_that_is_no_checkpoint_is_refused_before_training(tmp_path, monkeypatch):
+    brief(SMALL, "auto", X, Y, steps=2).save(tmp_path / "fit")
+    (tmp_path / "notes").write_text("mine")
+    taken = count_steps(monkeypatch)
+    for name, message in (
+        ("fit", "not a checkp"),
+        ("notes", "not a checkp"),
+        ("a/b", "Cannot write"),
+    ):
+        with pytest.raises(zoo.DataError, match=message):
+            brief(SMALL, "auto", X, Y, checkpoint=tmp_path / name)
+    assert not taken and (tmp_path / "notes").read_text() == "mine"
+
+
+def test_a_full_disk_keeps_the_last_checkpoint_and_the_training(saves, tmp_path, monkeypatch):
+    path, write = tmp_path / "run", Path.write_bytes
+
+    def fill_the_disk(scratch, content):
+        write(scratch, content[: 10 if path.exists() else None])
+        if path.exists():
+            raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_the_disk)
+    with pytest.warns(zoo.Notice, match="No space") as said:
+        result = brief(SMALL, "map", X, Y, steps=300, checkpoint=path)
+    assert len(said) == 1 and result.settings["steps"] == 300
+    assert path.read_bytes() == saves[100] and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(
+    "step", [110, pytest.param(380, marks=pytest.mark.slow), 990]
+)  # the first stage, the ladder, the last stage
+def test_ctrl_c_keeps_a_usable_fit_and_the_checkpoint_goes_on(tmp_path, monkeypatch, step):
+    options = {"steps": 1000, "members": 1, "lr": 0.03, "checkpoint": tmp_path / "run"}
+    interrupt(monkeypatch, step)
+    with pytest.warns(zoo.Notice, match="interrupted"):
+        early = fit(SMALL, "auto", X, Y, **options)
+    assert early.settings["interrupted"] and step - 100 <= early.settings["steps"] < step
+    assert not early.diagnose().ok
+    assert early.evaluate(*curved(seed=1))["rmse"] < 0.6 * Y.std()
+    if step == 380:
+        whole = fit(SMALL, "auto", X, Y, **options | {"checkpoint": None})
+        assert_same(fit(SMALL, "auto", X, Y, **options), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model", [name for name in RECIPES if name != "bnn"])
+def test_every_other_model_is_kept_and_resumes(tmp_path, monkeypatch, model):
+    monkeypatch.setattr("zoo.training.loop.BLOCK", 4)
+    recipe, rows = small(model), animals(120)
+    options = {"steps": 16, "validation": 0.2, "target": None if recipe.is_latent else "length"}
+    whole = answers(brief(recipe, "auto", rows, **options), rows[:8])
+    for step in (6, 14):
+        interrupt(monkeypatch, step)
+        with pytest.warns(zoo.Notice, match="interrupted"):
+            early = brief(recipe, "auto", rows, checkpoint=tmp_path / "run", **options)
+        assert np.isfinite(early.evaluate(rows[:8])["log_likelihood"])
+    resumed = brief(recipe, "auto", rows, checkpoint=tmp_path / "run", **options)
+    assert answers(resumed, rows[:8]) == whole
+
+
+def test_ctrl_c_before_any_progress_is_raised(monkeypatch):
+    interrupt(monkeypatch, 1)
+    with pytest.raises(KeyboardInterrupt):
+        brief(SMALL, "auto", X, Y)
+
+
+def test_a_block_that_is_not_finite_is_retried_at_half_the_rate(monkeypatch):
+    block, rates = TrainingLoop._block, []
+
+    def once_unsound(run, own):
+        rates.append(own)
+        state, reports = block(run, own)
+        return state, reports * (torch.nan if len(rates) == 1 else 1)
+
+    monkeypatch.setattr(TrainingLoop, "_block", once_unsound)
+    with pytest.warns(zoo.Notice, match="stepped back"):
+        result = brief(SMALL, "map", X, Y, steps=5, lr=0.02)
+    assert torch.equal(rates[1], rates[0] / 2) and result.settings["lr"] == 0.01
+    assert np.isfinite(result.history["loss"]).all()
+
+
+@pytest.mark.slow
+def test_the_command_resumes_after_it_is_killed(tmp_path):
+    np.save(tmp_path / "rows.npy", np.c_[X, Y])
+    line = (
+        "fit rows.npy --target x2 --hidden 4 --steps 2500 --no-compile -q --checkpoint run -o fit"
+    )
+    command = [sys.executable, "-m", "zoo", *line.split(), "--likelihood=normal", "--members=1"]
+    with subprocess.Popen(command, cwd=tmp_path) as process:
+        while not (tmp_path / "run").exists() and process.poll() is None:
+            time.sleep(0.01)
+        process.kill()
+    assert not (tmp_path / "fit").exists()
+    subprocess.run(command, cwd=tmp_path, check=True)
+    whole = fit(SMALL, "auto", tmp_path / "rows.npy", target="x2", steps=2500, members=1)
+    assert_same(zoo.load(tmp_path / "fit"), whole)

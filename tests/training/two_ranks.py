@@ -1,0 +1,80 @@
+"""What each rank runs for `test_ranks.py`. It writes its findings into the folder it is given."""
+
+import json
+import signal
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import zoo
+from guides.catalogue import Choice
+from tests.problems import curved, fit
+from zoo.data.streaming import chunks as streams
+from zoo.data.streaming.scratch import ScratchFile
+from zoo.preparation import columns
+from zoo.preparation import stream as streaming
+from zoo.runtime.isolation import isolated
+from zoo.runtime.ranks import Ranks
+from zoo.training.loop import TrainingLoop
+from zoo.training.member import MemberSpec
+
+RECIPE = zoo.BNN(hidden=(4,), likelihood="normal", prior_scale=0.3)
+
+
+def gradient(ranks, path, spooled):
+    """Of one step on 7 rows: split 3 and 4 in memory, or 2 and 5 on disk. `map` has no noise."""
+    reading = {"target": None, "drop": (), "types": None, "standardize": True}
+    _, layout, x, y = columns.describe(RECIPE, *curved(7), **reading)
+    with isolated(0):
+        pairs = MemberSpec(RECIPE.settle(layout), layout, Choice.of("map"), False).build(range(2))
+    size, scratch = 7, None
+    if spooled:
+        # Each rank's batch of 10 is whole passes over its rows, of which one is from the sample.
+        own, size = (slice(2, 3), slice(3, 7))[ranks.rank], 20
+        scratch = ScratchFile(x.numpy(), y.numpy(), 7)
+        scratch.append(x[own].numpy(), y[own].numpy())
+        x, y = x[:2], y[:2]
+    run = TrainingLoop(
+        pairs, x, y, batch_size=size, path=path, seed=0, scratch=scratch, ranks=ranks
+    )
+    run.advance(torch.ones(1))
+    return [*(10 * run.state.momentum).flatten().tolist(), float(run.history["loss"][0])]
+
+
+def main(folder):
+    ranks = Ranks.join()
+    found = {
+        "gradients": [gradient(ranks, "eager", False), gradient(ranks, "traced", True)],
+    }
+    streams.MOST_CELLS, streaming.SAMPLE_ROWS = 1000, 200
+    table, x = folder / "rows.parquet", curved(5)[0]
+    call = zoo.BNN(hidden=(8,), likelihood="normal"), "mean-field", table
+    options = {"target": "y", "steps": 400, "members": 1, "batch_size": 33, "lr": 0.03}
+    whole = fit(*call, **options)
+    whole.save(folder / f"fit{ranks.rank}")
+
+    block = TrainingLoop._block
+
+    def interrupted(run, rates):
+        if ranks.rank == 1 and run.steps == 100:
+            signal.raise_signal(signal.SIGINT)
+        return block(run, rates)
+
+    TrainingLoop._block = interrupted
+    with warnings.catch_warnings(action="ignore"):
+        found["stopped at"] = fit(*call, checkpoint=folder / "run", **options).settings["steps"]
+    TrainingLoop._block = block
+    resumed = fit(*call, checkpoint=folder / "run", **options)
+    found |= {"whole": whole.predict(x).mean.tolist(), "resumed": resumed.predict(x).mean.tolist()}
+    try:
+        fit(RECIPE, "map", *map(np.array, curved(50, seed=ranks.rank)), steps=2)
+    except zoo.DataError as error:
+        found["refusal"] = str(error)
+    (folder / f"rank{ranks.rank}.json").write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

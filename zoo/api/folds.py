@@ -1,0 +1,87 @@
+"""The user's rows, cut into the folds that `zoo.compare` gives every pair."""
+
+import os
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data import LabelledImages, Schema, Table, prepare
+from zoo.data.reading.sources import native
+from zoo.errors import DataError, Notice
+from zoo.models.families import CLASSES
+from zoo.models.recipe import Recipe
+from zoo.options import is_positive, require
+
+_USUAL_FOLDS, _ENOUGH_ROWS = 5, 1000
+
+
+@dataclass(frozen=True)
+class Folds:
+    """`reading` replaces the user's options, so that every fold has the same columns and kinds."""
+
+    schema: Schema
+    data: Any
+    y: Any
+    tests: list[np.ndarray]
+    reading: dict[str, Any]
+
+    @classmethod
+    def of(
+        cls, data: Any, y: Any, recipes: Sequence[Recipe], count: Any, seed: int, options: Any
+    ) -> "Folds":
+        valid = count == "auto" or (is_positive(count, whole=True) and count > 1)
+        require("folds", count, valid, "a whole number from 2 up, or 'auto'")
+        require("seed", seed, isinstance(seed, Integral) and seed >= 0, "a whole number")
+        reading = {name: options[name] for name in ("target", "drop", "types") if name in options}
+        latent = any(recipe.is_latent for recipe in recipes)
+        if isinstance(data, str | os.PathLike) and Path(data).is_dir():
+            data = native(data)
+        if not recipes:  # the labels of an image folder are its outcome
+            latent = not isinstance(data, LabelledImages)
+        classes = any(recipe.likelihood in CLASSES for recipe in recipes) or None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", Notice)  # the fits give them
+            schema, *_ = prepare(data, y, latent=latent, classes=classes, **reading)
+            inputs, outcomes = schema.split(data, y)
+            values = schema.outcomes.encode(outcomes)
+        scored = ~np.isnan(values).all(axis=1)
+        order = np.random.default_rng(seed).permutation(len(values))
+        columns = schema.outcomes.columns if isinstance(schema.outcomes, Table) else ()
+        for at in (at for at, column in enumerate(columns) if column.classes):
+            # One row of each class is in every training set, or the class could not be scored.
+            scored[order[np.unique(values[order, at], return_index=True)[1]]] = False
+        order = order[scored[order]]
+        wanted = _USUAL_FOLDS if count == "auto" else int(count)
+        if len(order) < 2 * wanted:
+            raise DataError(f"{wanted} folds need {2 * wanted} rows to score, not {len(order)}.")
+        tests = [np.sort(part) for part in np.array_split(order, wanted)]
+        if count == "auto":
+            tests = tests[: -(-_ENOUGH_ROWS // len(tests[0]))]
+        # What is modelled must not depend on the fold: without its one 2, a column is 0/1 classes.
+        kinds = {c.name: c.kind for c in columns if not (classes and c.classes)}
+        pinned = {"types": {**(reading.get("types") or {}), **kinds}}
+        data, y = (outcomes, None) if inputs is None else (inputs, outcomes)
+        return cls(schema, data, y, tests, pinned)
+
+    @property
+    def rows(self) -> int:
+        return len(self.data)
+
+    def take(self, rows: np.ndarray) -> tuple[Any, Any]:
+        return _taken(self.data, rows), _taken(self.y, rows)
+
+    def without(self, rows: np.ndarray) -> tuple[Any, Any]:
+        data, y = self.take(np.setdiff1d(np.arange(self.rows), rows))
+        return data, None if self.schema.targets else y
+
+
+def _taken(values: Any, rows: np.ndarray) -> Any:
+    if isinstance(values, pd.DataFrame | pd.Series):
+        return values.iloc[rows]
+    return None if values is None else values[rows]

@@ -1,0 +1,49 @@
+"""`fit.settings`: each option as it was used."""
+
+from typing import Any
+
+from zoo.models.families import CLASSES, COUNTS
+from zoo.models.program import Program
+from zoo.training.loop import TrainingLoop
+from zoo.training.member import MemberSpec
+from zoo.tuning.stages import Plan, Result
+
+
+def of_model(spec: MemberSpec, model: Program) -> dict[str, Any]:
+    """The recipe's options, less the user's own modules. One that does not apply is None."""
+    recipe, families = spec.recipe, spec.layout.families
+    settings = {
+        name: None if value == "auto" else value
+        for name, value in recipe.options().items()
+        if name not in recipe.modules()
+    }
+    settings["likelihood"] = families[0] if len(set(families)) == 1 else families
+    if set(families) <= {*CLASSES, *COUNTS}:
+        settings["noise"] = None
+    return settings | {k: v for k, v in model.learned().items() if settings.get(k) is None}
+
+
+def of_training(spec: MemberSpec, run: TrainingLoop, plan: Plan, result: Result) -> dict[str, Any]:
+    """All but those of reading the data."""
+    settings = of_model(spec, run.members[0].model)
+    for name, dial in run.hyperparameters.items():
+        # A model without the option has a dial for it all the same, which stays at one.
+        if settings.get(name) is None and (name in settings or name == "kl_weight" or dial != 1):
+            settings[name] = dial if name == "kl_weight" else float(f"{dial:.7g}")
+    return settings | {
+        **{
+            name: value
+            for name, value in spec.choice.options.items()
+            if name in run.hyperparameters
+        },
+        "guide": spec.choice.name,
+        "members": len(run.members),
+        "steps": run.steps,
+        "batch_size": run.batch_size,
+        "lr": plan.lr * run.slowdown,
+        "validation": plan.held_out / spec.layout.rows,
+        "recalibrated": result.correction.changes_anything,
+        "device": str(run.device),
+        "compile": run.path == "compiled",
+        "interrupted": result.interrupted,
+    }

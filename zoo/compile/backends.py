@@ -1,0 +1,159 @@
+"""Two ways to run a traced step: compiled to machine code and cached, or interpreted."""
+
+import hashlib
+import logging
+import os
+import platform
+import shutil
+import warnings
+from collections.abc import Callable, Collection, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from zoo.runtime.files import cache_folder, replacing
+
+Runner = Callable[[list[Tensor]], Sequence[Tensor]]
+"""Takes a list of contiguous inputs, which it may empty."""
+
+NO_COMPILER = (
+    "No C++ compiler was found, so training runs several times slower than it could. "
+    "Install g++ or clang++, or name one in the CXX environment variable."
+)
+
+
+class CompileError(Exception):
+    """The compiler could not build the step."""
+
+
+def has_compiler() -> bool:
+    default = {"Darwin": "clang++", "Windows": "cl"}.get(platform.system(), "g++")
+    return shutil.which(os.environ.get("CXX", default)) is not None
+
+
+def interpreted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
+    """Replay the graph in TorchScript's interpreter, which spares Python's cost per operation."""
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore")  # TorchScript is deprecated and has no successor yet
+        try:
+            script = torch.jit.trace(module, tuple(t.clone() for t in inputs), check_trace=False)
+        except RuntimeError:  # it lacks some operations, such as batch norm's gradient
+            script = module
+
+    def run(arguments: list[Tensor]) -> Sequence[Tensor]:
+        # Its optimiser rewrites the graph after a few calls, which would change the rounding.
+        with torch.jit.optimized_execution(False), torch.no_grad():
+            return script(*arguments)
+
+    return run
+
+
+def compiled(
+    key: str,
+    build: Callable[[], torch.nn.Module],
+    inputs: Sequence[Tensor],
+    *,
+    any_length: Collection[int] = (),
+    on_compile: Callable[[], None] = lambda: None,
+) -> Runner:
+    """Load the step cached under `key`, or compile `build()` with AOTInductor and cache it.
+
+    `key` must determine the computation. The compiled code checks no shapes: call it with
+    inputs laid out like these, except for the first axis of those numbered in `any_length`.
+    """
+    layout = [
+        (tensor.shape[position in any_length :], tensor.dtype, tensor.device)
+        for position, tensor in enumerate(inputs)
+    ]
+    processor = sorted(torch.cpu.get_capabilities().items())
+    machine: tuple[Any, ...] = (platform.system(), platform.libc_ver(), processor)
+    device = inputs[0].device
+    if device.type == "cuda":
+        machine += (torch.cuda.get_device_capability(device),)
+    recipe = (torch.__version__, torch.get_num_threads(), Path(__file__).read_bytes())
+    identity = (key, layout, machine, recipe)
+    path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"
+    try:
+        if path.exists():
+            try:
+                return _load(path, device)
+            except RuntimeError:
+                path.unlink(missing_ok=True)  # a damaged entry is rebuilt
+        on_compile()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path) as scratch:
+            _compile(build(), inputs, any_length, scratch)
+        return _load(path, device)
+    except Exception as error:
+        raise CompileError(f"{type(error).__name__}: {error}".splitlines()[0]) from error
+
+
+_OPTIONS: dict[str, Any] = {
+    "pattern_matcher": False,  # it would turn products and sums back into `addmm`, which copies
+    "compile_threads": 1,
+}
+
+
+def _thin_product(a: Tensor, b: Tensor) -> Any:
+    """With a side of one or two, a product is quicker fused with its neighbours than in BLAS."""
+    rows, inner, columns = *a.shape[-2:], b.shape[-1]
+    if inner <= 2:
+        return sum(a[..., :, i, None] * b[..., None, i, :] for i in range(inner))
+    if columns <= 2:
+        return (a[..., :, None, :] * b.mT[..., None, :, :]).sum(-1)
+    if rows <= 2:
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+    return NotImplemented
+
+
+def _product_then_sum(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
+    if scales:
+        return NotImplemented
+    thin = _thin_product(a, b)
+    return bias + (a @ b if thin is NotImplemented else thin)
+
+
+_THIN_PRODUCTS: dict[Any, Callable[..., Any]] = {
+    torch.ops.aten.mm.default: _thin_product,
+    torch.ops.aten.bmm.default: _thin_product,
+    torch.ops.aten.addmm.default: _product_then_sum,
+}
+
+
+def _compile(
+    module: torch.nn.Module, inputs: Sequence[Tensor], any_length: Collection[int], path: Path
+) -> None:
+    from torch._inductor import aoti_compile_and_package
+
+    examples = tuple(
+        # A length of one would be taken as fixed.
+        torch.cat([tensor[:64], tensor[:1]]) if position in any_length else tensor.clone()
+        for position, tensor in enumerate(inputs)
+    )
+    shapes: Any = torch.export.ShapesCollection()
+    for position in any_length:
+        shapes[examples[position]] = {0: torch.export.Dim.AUTO}
+    with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        warnings.simplefilter("ignore")
+        program = torch.export.export(module, examples, dynamic_shapes=shapes)
+        program = program.run_decompositions(_THIN_PRODUCTS)
+        # It warns of each operation, such as a Cholesky factor, that it leaves to torch.
+        logger = logging.getLogger("torch._inductor.ir")
+        level = logger.level
+        logger.setLevel(logging.ERROR)
+        try:
+            aoti_compile_and_package(
+                program, package_path=str(path), inductor_configs=dict(_OPTIONS)
+            )
+        finally:
+            logger.setLevel(level)
+
+
+def _load(path: Path, device: torch.device) -> Runner:
+    # The public wrapper parses its call signature on every call, which costs more than a step.
+    aoti: Any = torch._C._aoti
+    # Single-threaded running skips the events that order work on a CUDA stream.
+    index, alone = (device.index, False) if device.type == "cuda" else (-1, True)
+    return aoti.AOTIModelPackageLoader(str(path), "model", alone, 1, index).boxed_run

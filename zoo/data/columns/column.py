@@ -1,0 +1,154 @@
+"""One column: what training saw of it, and its values as numbers and back."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.columns.converting import convert, counts, floats, labels
+from zoo.data.reading import dates
+from zoo.data.spelling import Label, is_blank, label, meaning
+from zoo.errors import DataError
+
+Kind = Literal["number", "date", "category"]
+UNSEEN = -1.0
+MAX_CLASSES = 10_000
+
+
+@dataclass(frozen=True)
+class Column:
+    """A column's type and scaling. Dates count seconds since 1970; categories count from 0."""
+
+    name: str
+    kind: Kind = "number"
+    shift: float = 0.0
+    scale: float = 1.0
+    classes: tuple[Label, ...] = ()
+    whole: bool = False
+    decimals: int = 0  # How many the values were recorded to, if they are not whole and it is few.
+    low: float = 0.0
+    high: float = 0.0
+    mean: float = 0.0  # Stands in for a gap among the features.
+    gaps: bool = False
+    dtype: str = "float64"  # As pandas spells it, or "ordered" for an ordered categorical.
+    levels: tuple[Label, ...] = ()  # A categorical's own categories, in its order.
+    lenient: bool = False  # The user declared the kind, so other cells are gaps.
+    resolution: str = "us"
+    zone: str | None = None
+    cycles: tuple[float, ...] = ()
+
+    @classmethod
+    def of(cls, series: pd.Series, kind: Kind, standardize: bool, lenient: bool) -> "Column":
+        """Describe a training column that already has the dtype of its `kind`."""
+        name, dtype = str(series.name), series.dtype
+        own: dict[str, Any] = {"dtype": str(dtype)}
+        if kind == "category":
+            seen = counts(series)
+            if len(seen) > MAX_CLASSES:
+                raise DataError(
+                    f"Column {name!r} has {len(seen):,} categories and the limit is "
+                    f"{MAX_CLASSES:,}. Group the rare ones, or drop the column."
+                )
+            if isinstance(dtype, pd.CategoricalDtype):
+                own["dtype"] = "ordered" if dtype.ordered else "category"
+                own["levels"] = tuple(dict.fromkeys(map(label, dtype.categories)))
+            classes = tuple(sorted(seen, key=lambda value: (isinstance(value, str), value)))
+            own |= {"high": len(seen) - 1.0, "gaps": sum(seen.values()) < len(series)}
+            return cls(name, kind, classes=classes, **own)
+        zone = dates.zone_of(series) if kind == "date" else None
+        values = dates.to_seconds(series, zone) if kind == "date" else floats(series)
+        missing = np.isnan(values)
+        known = values[~missing] if missing.any() else values
+        low, high = float(known.min()), float(known.max())
+        # In units of the range, so that neither 1e-200 nor 1e200 is lost in a square.
+        span = high - low or 1.0
+        if not np.isfinite(span):
+            raise DataError(f"Column {name!r} spans more than a float can hold. Rescale it.")
+        unit = (known - low) / span
+        mean = low + span * float(unit.mean())
+        if standardize or kind == "date":
+            own |= {"shift": mean, "scale": span * float(unit.std()) or 1.0}
+        if kind == "date":
+            step = dates.resolution(known)
+            own |= {"resolution": step, "cycles": dates.cycles(known, step), "zone": zone}
+            own["dtype"] = series.dt.unit
+        else:
+            own["whole"] = bool((known == np.rint(known)).all())
+            if not own["whole"] and len(known) >= 20:
+                exact = (d for d in range(1, 7) if (known[:5000] == known[:5000].round(d)).all())
+                own["decimals"] = next(exact, 0)
+        own |= {"gaps": bool(missing.any()), "lenient": lenient}
+        return cls(name, kind, low=low, high=high, mean=mean, **own)
+
+    def values(self, series: pd.Series) -> np.ndarray:
+        """float64 in the user's units: NaN for a gap, `UNSEEN` for a label that is no class."""
+        if self.kind != "category":
+            series = convert(series, self.kind, self.lenient)
+            return dates.to_seconds(series, self.zone) if self.kind == "date" else floats(series)
+        exact = {value: float(code) for code, value in enumerate(self.classes)}
+        loose: dict[object, float] = {}
+        for value, code in exact.items():
+            loose[meaning(value)] = UNSEEN if meaning(value) in loose else code
+
+        def code_of(value: Label) -> float:
+            if value in exact:
+                return exact[value]
+            if isinstance(value, str) and is_blank(value):
+                return np.nan
+            return loose.get(meaning(value), UNSEEN)
+
+        rows, found = labels(series)
+        return np.array([*map(code_of, found), np.nan])[rows]
+
+    def restore(self, values: np.ndarray, sample: bool) -> Any:
+        """An array in the column's own dtype from `values` in the user's units."""
+        if self.kind == "date":
+            values = np.clip(values, -9.2e9, 9.2e9) if self.dtype == "ns" else values
+            stamps = dates.from_seconds(values, self.resolution if sample else "us", self.zone)
+            return stamps.as_unit(self.dtype)
+        if self.kind == "category":
+            return self._labels(values)
+        if sample:
+            values = np.maximum(values, 0) if self.low >= 0 else values
+            values = np.minimum(values, 0) if self.high <= 0 else values
+            values = np.rint(values) + 0.0 if self.whole else values  # Adding 0.0 clears -0.0.
+            values = values.round(self.decimals) + 0.0 if self.decimals else values
+        if self.low == self.high and not self.lenient:
+            values = np.where(np.isnan(values), np.nan, self.low)
+        dtype = pd.api.types.pandas_dtype(self.dtype)
+        if dtype.kind == "m":
+            return pd.to_timedelta(values, unit="s").astype(dtype)
+        if dtype.kind in "biu":
+            if not sample:
+                return values
+            bounds = (0, 1) if dtype.kind == "b" else _limits(getattr(dtype, "numpy_dtype", dtype))
+            values = np.clip(values, *bounds)
+        return self._cast(values, np.isnan(values).any())
+
+    def _labels(self, values: np.ndarray) -> Any:
+        gaps = np.isnan(values)
+        codes = np.where(gaps, -1, np.clip(np.rint(values), 0, self.high)).astype(int)
+        found = np.array([*self.classes, None], dtype=object)[codes]
+        if self.levels:
+            return pd.Categorical(found, list(self.levels), ordered=self.dtype == "ordered")
+        return self._cast(found, gaps.any())
+
+    def _cast(self, values: np.ndarray, gaps: bool) -> Any:
+        try:
+            dtype = pd.api.types.pandas_dtype(self.dtype)
+        except (TypeError, ImportError):  # Saved where pandas had other dtypes.
+            return values
+        if isinstance(dtype, np.dtype):
+            if dtype.kind in "SU":
+                return values
+            if gaps and dtype.kind == "b":
+                return pd.array(values, "boolean")
+            return values.astype(float if gaps and dtype.kind in "iu" else dtype)
+        return pd.Series(values).astype(dtype).array
+
+
+def _limits(dtype: Any) -> tuple[float, float]:
+    """An integer type's range, in floats that convert without wrapping round."""
+    info = np.iinfo(dtype)
+    return float(info.min), float(np.floor(np.nextafter(info.max + 1.0, 0)))

@@ -1,0 +1,208 @@
+"""Rows of a table as arrays for a model, and back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.columns.column import UNSEEN, Column
+from zoo.data.messages import LINE, cell, listing
+from zoo.data.reading.folders import LabelledImages
+from zoo.data.reading.sources import Data, is_images, is_numeric, named, native
+from zoo.data.spelling import find, fold, require
+from zoo.errors import DataError, notify
+
+_BLOCK = 1 << 16  # Cells handled at once, so that float64 intermediates stay in cache.
+
+
+@dataclass(frozen=True)
+class Table:
+    """The columns that a fit uses. Frames match by name and arrays by position.
+
+    `layouts` lists the wider sets of columns that an array may have, as in training. `form` is
+    what the fit was given: a frame, a frame with integer names, or something without names.
+    """
+
+    columns: tuple[Column, ...]
+    layouts: tuple[tuple[str, ...], ...] = ()
+    form: Literal["frame", "numbered", "array", "unnamed"] = "frame"
+
+    @property
+    def names(self) -> list[str]:
+        return [column.name for column in self.columns]
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        widths = ((len(c.classes) or 1) + 2 * len(c.cycles) + c.gaps for c in self.columns)
+        return (sum(widths),)
+
+    def rescaled(self, position: int, shift: float, scale: float) -> "Table":
+        columns = list(self.columns)
+        columns[position] = replace(columns[position], shift=float(shift), scale=float(scale))
+        return replace(self, columns=tuple(columns))
+
+    def as_text(self, name: str) -> bool:
+        """Whether to leave a file's column unparsed: it holds labels, or the fit ignores it."""
+        return not self._unnamed and fold(name) not in self._parsed
+
+    def count(self, data: Any) -> int:
+        return len(self._select(data))
+
+    def index(self, data: Any) -> pd.Index:
+        rows = self._select(data)
+        if isinstance(rows, pd.DataFrame) and rows.index.name != LINE:
+            return rows.index
+        return pd.RangeIndex(len(rows))
+
+    def values(self, data: Any) -> np.ndarray:
+        """float64 (N, K) in the user's units, with codes for categories and NaN for gaps."""
+        return np.array(self._matrix(data, strict=True), dtype=float, order="C")
+
+    def encode(self, data: Any) -> np.ndarray:
+        """float32 (N, K): (value - shift) / scale, with NaN for gaps."""
+        matrix = self._matrix(data, strict=True)
+        out = np.empty(matrix.shape, np.float32)
+        shift, scale = self._field("shift"), self._field("scale")
+        with np.errstate(over="ignore"):
+            for rows, block in _blocks(matrix):
+                out[rows] = (block - shift) / scale
+        self._check_size(out, self.names)
+        return out
+
+    def features(self, data: Any) -> np.ndarray:
+        """Finite float32 (N, F): numbers and trends, one-hot classes, cycles, gap indicators."""
+        matrix = self._matrix(data, strict=False)
+        numbered = list(enumerate(self.columns))
+        numbers = [at for at, column in numbered if column.kind != "category"]
+        hot, codes = _pairs([(at, k) for at, c in numbered for k in range(len(c.classes))])
+        cyclic, periods = _pairs([(at, period) for at, c in numbered for period in c.cycles])
+        flagged = self._field("gaps")
+        shift, scale, mean = (self._field(name)[numbers] for name in ("shift", "scale", "mean"))
+        out = np.empty((len(matrix), *self.feature_shape), np.float32)
+        holed = np.zeros(len(numbered), bool)
+        with np.errstate(over="ignore"):
+            for rows, block in _blocks(matrix):
+                gaps, plain = np.isnan(block), block[:, numbers]
+                if gaps.any():
+                    holed |= gaps.any(axis=0)
+                    plain = np.where(gaps[:, numbers], mean, plain)
+                angle = 2 * np.pi * (block[:, cyclic] % periods) / periods
+                waves = np.nan_to_num(np.hstack([np.sin(angle), np.cos(angle)]))
+                parts = [(plain - shift) / scale, block[:, hot] == codes, waves, gaps[:, flagged]]
+                np.concatenate(parts, axis=1, out=out[rows])
+        self._check_size(out, [self.columns[at].name for at in numbers])
+        if fresh := [self.columns[at].name for at in np.flatnonzero(holed & ~flagged)]:
+            notify(
+                f"{listing(fresh)} had no gaps in training but has some here. A number is taken "
+                "to be average and a category to be none of those known."
+            )
+        return out
+
+    def decode(self, values: Any, *, sample: bool = False) -> Data:
+        """Encoded (N, K) values in the user's form. `sample` makes them values that can occur."""
+        units = np.asarray(native(values), dtype=float).reshape(-1, len(self.columns))
+        units = units * self._field("scale") + self._field("shift")
+        columns = [column.restore(units[:, at], sample) for at, column in enumerate(self.columns)]
+        if self.form == "array":
+            floated = (c if is_numeric(c) else c.to_numpy(float, na_value=np.nan) for c in columns)
+            return np.column_stack(list(floated))
+        names = map(int, self.names) if self.form == "numbered" else self.names
+        series = (pd.Series(c, dtype=c.dtype) for c in columns)
+        return pd.DataFrame(dict(zip(names, series, strict=True)))
+
+    @property
+    def _unnamed(self) -> bool:
+        return self.form in ("array", "unnamed")
+
+    @cached_property
+    def _parsed(self) -> set[str]:
+        return {
+            fold(c.name) for c in self.columns if not any(isinstance(v, str) for v in c.classes)
+        }
+
+    def _field(self, name: str) -> np.ndarray:
+        return np.array([getattr(column, name) for column in self.columns])
+
+    def _check_size(self, out: np.ndarray, names: list[str]) -> None:
+        if np.isinf(out).any():
+            row, at = np.argwhere(np.isinf(out))[0]
+            raise DataError(
+                f"Column {names[at]!r}, row {row} is infinite or too large for float32. "
+                "Correct it, or fit with standardize=True."
+            )
+
+    def _select(self, data: Any) -> Data:
+        """The table's columns in its order: a 2-D array, or a frame under the table's names."""
+        data, names = native(data, self.as_text), self.names
+        if isinstance(data, LabelledImages) or is_images(data):
+            raise DataError(f"Expected a table with the columns {listing(names)}, but got images.")
+        layouts = {len(layout): layout for layout in (*self.layouts, tuple(names))}
+        if isinstance(data, pd.Series):
+            if data.index.inferred_type == "string" and any(find(names, list(data.index))):
+                data = pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
+            elif len(names) == 1:
+                data = data.to_frame(names[0])
+            else:
+                data = data.to_numpy()
+        if isinstance(data, pd.DataFrame):
+            data = named(data, "x")
+            given = list(data.columns)
+            if self._unnamed and len(given) in layouts and not any(find(names, given)):
+                given = list(layouts[len(given)])
+                data = data.set_axis(given, axis=1)
+            return data[require(names, given, "which the fit needs")].set_axis(names, axis=1)
+        if data.ndim < 2:
+            one_row = len(names) > 1 or (data.size > 1 and data.size in layouts)
+            data = data.reshape(1, -1) if one_row else data.reshape(-1, 1)
+        if data.shape[1] not in layouts:
+            raise DataError(
+                f"Expected {' or '.join(map(str, sorted(layouts)))} values a row "
+                f"({listing(layouts[max(layouts)])}), but got {data.shape[1]}."
+            )
+        layout = layouts[data.shape[1]]
+        used = set(names)
+        return data if len(layout) == len(names) else data[:, [name in used for name in layout]]
+
+    def _matrix(self, data: Any, strict: bool) -> np.ndarray:
+        """(N, K) in the user's units, which may be the user's own array."""
+        rows = self._select(data)
+        if isinstance(rows, np.ndarray):
+            if is_numeric(rows) and self._needs_no_conversion(rows):
+                return rows
+            rows = pd.DataFrame(rows, columns=self.names, copy=False)
+        matrix = np.empty(rows.shape, order="F")
+        for at, (column, (_, series)) in enumerate(zip(self.columns, rows.items(), strict=True)):
+            matrix[:, at] = values = column.values(series)
+            if column.classes and (unseen := values == UNSEEN).any():
+                found = f"{cell(series, unseen)}, which training never saw"
+                if strict:
+                    raise DataError(f"{found}. Use one of {listing(column.classes)}.")
+                notify(
+                    f"{found}. Such rows ({unseen.sum()}) count as none of the known categories."
+                )
+        return matrix
+
+    def _needs_no_conversion(self, array: np.ndarray) -> bool:
+        """Whether the array holds finite numbers, and 0/1 classes that are their own codes."""
+        if any(c.kind == "date" or c.classes not in ((), (0, 1)) for c in self.columns):
+            return False
+        binary = self._field("kind") == "category"
+        return not any(
+            np.isinf(block).any() or (np.abs(np.abs(block[:, binary] - 0.5) - 0.5) > 0).any()
+            for _, block in _blocks(array)
+        )
+
+
+def _blocks(matrix: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
+    step = max(_BLOCK // matrix.shape[1], 1)
+    for start in range(0, len(matrix), step):
+        rows = slice(start, start + step)
+        yield rows, matrix[rows].astype(float, copy=False)
+
+
+def _pairs(pairs: list[tuple[int, float]]) -> tuple[np.ndarray, np.ndarray]:
+    positions, values = np.array(pairs, dtype=float).reshape(-1, 2).T
+    return positions.astype(int), values

@@ -1,0 +1,1 @@
+"""Files, folders and the user's own objects, as arrays and typed frames."""

@@ -1,0 +1,185 @@
+"""Reading a file or a folder into a frame or an array."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+from xml.etree.ElementTree import ParseError
+from zipfile import BadZipFile
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.messages import LINE, listing
+from zoo.data.reading.cells import typed
+from zoo.data.reading.folders import SUFFIXES, LabelledImages, read_images
+from zoo.data.reading.grids import sheet_grid, text_grid
+from zoo.data.reading.header import table_in
+from zoo.data.spelling import require
+from zoo.errors import DataError
+
+Loaded = pd.DataFrame | np.ndarray | LabelledImages
+PARQUET = (".parquet", ".pq")
+_TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
+
+
+@dataclass(frozen=True)
+class Configured:
+    """A path with options of `read`. It is read later, when its columns' uses are known."""
+
+    path: str | os.PathLike[str]
+    options: Mapping[str, Any]
+
+    def __fspath__(self) -> str:
+        return os.fspath(self.path)
+
+
+def read(
+    path: str | os.PathLike[str],
+    *,
+    sep: str | None = None,
+    decimal: str | None = None,
+    dayfirst: bool | None = None,
+    encoding: str | None = None,
+    header: int | bool | None = None,
+    footer: int | None = None,
+    missing: str | Iterable[object] = (),
+    text: str | Iterable[str] = (),
+    sheet: str | None = None,
+    key: str | None = None,
+    size: tuple[int, int] | None = None,
+) -> Any:
+    """Read a table as a DataFrame, and .npy, .npz or a folder of images as an array.
+
+    A folder of class folders gives `LabelledImages`. Options left out are worked out from the
+    file, and where it could mean two things a `DataError` names the one that settles it.
+
+    Args:
+        sep: The character between cells.
+        decimal: "." or ",". The other one may group thousands.
+        dayfirst: Whether 01/02/2024 is the first of February.
+        encoding: The text encoding, if not UTF-8.
+        header: The line with the column names, counting from 1, or False if there is none.
+        footer: How many rows to skip at the end.
+        missing: More spellings of a gap, such as "unknown" or -999.
+        text: Columns of labels to keep as written, in which only an empty cell is a gap.
+        sheet: The name of an Excel worksheet.
+        key: The array to take from an .npz file.
+        size: The (height, width) to resize images to.
+    """
+    options = {"sep": sep, "decimal": decimal, "dayfirst": dayfirst, "encoding": encoding}
+    places = {"header": header, "footer": footer, "sheet": sheet, "key": key, "size": size}
+    lists = {"missing": several(missing), "text": several(text)}
+    data = load(Configured(path, options | places | lists), lambda name: False)
+    if isinstance(data, pd.DataFrame) and data.index.name == LINE:
+        return data.reset_index(drop=True)
+    return data
+
+
+def several(names: Any) -> list[Any]:
+    """An option that takes nothing, one value or many, as a list."""
+    if names is None:
+        return []
+    return list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+
+
+def check_names(names: Iterable[str]) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise DataError(f"Duplicate column names: {listing(repeated)}. Give each its own name.")
+
+
+def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool]) -> Loaded:
+    """`read`, with rows indexed by line number and the `verbatim` columns left as text."""
+    path = Path(source).expanduser()
+    options = source.options if isinstance(source, Configured) else {}
+    with reading(path):
+        return _load(path, verbatim, _checked(options))
+
+
+def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that were set."""
+
+    def counts(value: Any, least: int) -> bool:
+        return isinstance(value, Integral) and int(value) >= least
+
+    rules: dict[str, tuple[Callable[[Any], bool], str]] = {
+        "sep": (lambda v: isinstance(v, str) and len(v) == 1, "one character"),
+        "decimal": (lambda v: v in (".", ","), '"." or ","'),
+        "dayfirst": (lambda v: v in (True, False), "True or False"),
+        # To pandas 0 is the first line, so it must not pass for False.
+        "header": (lambda v: v is False or counts(v, 1), "a line's number, counting from 1"),
+        "footer": (lambda v: counts(v, 0), "a number of rows"),
+        "size": (lambda v: [counts(n, 1) for n in several(v)] == [True] * 2, "a height and width"),
+    }
+    given = {name: value for name, value in options.items() if several(value)}
+    for name, (valid, expected) in rules.items():
+        if name in given and not valid(given[name]):
+            raise DataError(f"{name} must be {expected}, not {given[name]!r}.")
+    return given
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turn whatever a parser raises into a `DataError` that names the file."""
+    try:
+        if not path.exists():
+            raise DataError(f"There is no file or folder {path}. Check the path.")
+        yield
+    except DataError:
+        raise
+    except ImportError as error:
+        raise DataError(f"To read {path}, pip install 'pyro-zoo[files]'.") from error
+    except (OSError, ValueError, KeyError, EOFError, MemoryError, BadZipFile, ParseError) as error:
+        reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
+        raise DataError(f"Cannot read {path}: {reason}. Check it or save it again.") from error
+
+
+def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) -> Loaded:
+    def taking(*names: str) -> list[Any]:
+        if unused := [name for name in options if name not in names]:
+            raise DataError(f"The option {unused[0]}= does not apply to {path}. Leave it out.")
+        return [options.get(name) for name in names]
+
+    suffix = path.suffix.lower()
+    common = ("header", "footer", "text", "missing", "decimal", "dayfirst")
+    if suffix in SUFFIXES or (path.is_dir() and suffix not in PARQUET):
+        return read_images(path, *taking("size"))
+    if suffix in (".npy", ".npz"):
+        return _array(path, *taking("key"))
+    if suffix in PARQUET:
+        taking()
+        return pd.read_parquet(path)
+    if suffix in (".xlsx", ".xlsm"):
+        sheet, header, footer, text, missing, *style = taking("sheet", *common)
+        grid, sep = sheet_grid(path, sheet), None
+    elif suffix in _TEXT or options.get("sep"):
+        sep, encoding, header, footer, text, missing, *style = taking("sep", "encoding", *common)
+        grid, sep = text_grid(path, sep, encoding)
+    else:
+        raise DataError(
+            f"Cannot read {path}: {suffix} files are not supported. "
+            "Save it as .csv, .tsv, .xlsx, .parquet, .npy or .npz."
+        )
+    frame = table_in(grid, header, footer)
+    check_names(frame.columns)
+    labels = require(several(text), list(frame.columns), "named in `text`")
+    return typed(frame, verbatim, labels, list(map(str, several(missing))), sep, *style)
+
+
+def _array(path: Path, key: str | None) -> np.ndarray:
+    with path.open("rb") as file:
+        stored = np.load(file, allow_pickle=False)
+        if isinstance(stored, np.ndarray):
+            return stored
+        if key is None and len(stored.files) == 1:
+            key = stored.files[0]
+        if key is None or key not in stored.files:
+            raise DataError(
+                f"{path} holds the arrays {listing(stored.files)}. "
+                "Choose one of them with zoo.read(path, key=...)."
+            )
+        return stored[key]

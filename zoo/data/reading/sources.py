@@ -1,0 +1,119 @@
+"""Whatever the user holds, as a NumPy array or a pandas frame."""
+
+import os
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.reading.files import check_names, load
+from zoo.data.reading.folders import LabelledImages
+from zoo.errors import DataError
+
+Data = pd.DataFrame | np.ndarray
+
+
+def _library(data: Any) -> str:
+    """Recognise torch, Polars and SciPy values without importing those libraries."""
+    modules = {kind.__module__.split(".")[0] for kind in type(data).__mro__}
+    return next((name for name in ("torch", "polars", "scipy") if name in modules), "")
+
+
+def _from_polars(series: Any) -> pd.Series:
+    values = series.to_numpy()
+    if str(series.dtype).startswith(("Categorical", "Enum")):
+        values = pd.Categorical(values)
+    result = pd.Series(values, name=series.name or None)
+    zone = getattr(series.dtype, "time_zone", None)
+    return result.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else result
+
+
+def _from_sequence(data: Any) -> Data:
+    rows = [native(row) if _library(row) else row for row in data]
+    if rows and all(isinstance(row, Mapping | pd.Series) for row in rows):
+        return pd.DataFrame(rows)
+    try:
+        array = np.asarray(rows)
+    except ValueError as error:
+        raise DataError("The rows differ in length or shape. Give each the same.") from error
+    # NumPy would turn the numbers and gaps in a row with a label into text.
+    return np.array(rows, dtype=object) if array.dtype.kind in "US" else array
+
+
+def _from_mapping(data: Mapping[Any, Any]) -> pd.DataFrame:
+    columns = {name: native(v) if _library(v) else v for name, v in data.items()}
+    if all(np.ndim(value) == 0 for value in columns.values()):
+        return pd.DataFrame({name: [np.asarray(v)[()]] for name, v in columns.items()})
+    try:
+        return pd.DataFrame(columns)
+    except ValueError as error:
+        raise DataError(f"Cannot make a table of this dict: {error}.") from error
+
+
+def native(data: Any, verbatim: Callable[[str], bool] = lambda name: False) -> Any:
+    """An array, frame, Series or `LabelledImages`. A path is read, `verbatim` columns as text."""
+    if isinstance(data, str | os.PathLike):
+        data = load(data, verbatim)
+    if isinstance(data, pd.DataFrame | pd.Series | LabelledImages):
+        return data
+    if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
+        return pd.Series(data)
+    if isinstance(data, Mapping):
+        return _from_mapping(data)
+    if isinstance(data, list | tuple | range):
+        data = _from_sequence(data)
+        return data if isinstance(data, pd.DataFrame) else _array(data)
+    match _library(data):
+        case "torch":
+            data = data.detach().cpu()
+            data = (data.float() if "bfloat" in str(data.dtype) else data).numpy()
+        case "scipy":
+            data = data.toarray()
+        case "polars":
+            import polars
+
+            data = data.collect() if isinstance(data, polars.LazyFrame) else data
+            if isinstance(data, polars.Series):
+                return _from_polars(data)
+            return pd.DataFrame({column.name: _from_polars(column) for column in data})
+    return _array(data)
+
+
+def _array(data: Any) -> Data:
+    array = np.asarray(data)
+    if array.dtype.names:
+        return pd.DataFrame(array)
+    if array.dtype.kind == "c":
+        raise DataError("Complex data not supported. Give real and imaginary parts as columns.")
+    if array.dtype == object and array.ndim == 0:
+        raise DataError(f"Expected an array, a frame or a path, but got {type(data).__name__}.")
+    if np.ma.is_masked(data):
+        return np.where(np.ma.getmaskarray(data), np.nan if is_numeric(array) else None, array)  # type: ignore[arg-type]
+    return array
+
+
+def is_frame(data: Any) -> bool:
+    return isinstance(data, pd.DataFrame) or _library(data) == "polars"
+
+
+def is_numeric(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.dtype.kind in "biuf"
+
+
+def is_images(data: Any) -> bool:
+    return isinstance(data, np.ndarray) and data.ndim > 2
+
+
+def named(data: Data | pd.Series, prefix: str) -> pd.DataFrame:
+    """A frame with unique text names, sharing an array's memory. `prefix` names the unnamed."""
+    if isinstance(data, np.ndarray):
+        data = data.reshape(-1, 1) if data.ndim < 2 else data
+        names = [f"{prefix}{at}" for at in range(data.shape[1])]
+        return pd.DataFrame(data, columns=["y"] if names == ["y0"] else names, copy=False)
+    if isinstance(data, pd.Series):
+        unnamed = "y" if prefix == "y" else f"{prefix}0"
+        data = data.to_frame(unnamed if data.name is None else data.name)
+    names = [str(name) for name in data.columns]
+    check_names(names)
+    return data if names == list(data.columns) else data.set_axis(names, axis=1)

@@ -1,0 +1,126 @@
+"""Parquet files and memory-mapped arrays, a chunk of rows at a time."""
+
+import math
+import mmap
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.reading.files import PARQUET, Configured, reading
+from zoo.data.reading.sources import native
+from zoo.errors import DataError
+
+MOST_CELLS = 1 << 24
+"""A file or map with more cells than this is streamed, and a smaller one is read whole."""
+
+
+class Held:
+    """Rows that can be sliced: in memory, or mapped into it."""
+
+    def __init__(self, data: Any) -> None:
+        self._data = data if isinstance(data, np.memmap) else native(data)
+        if not getattr(self._data, "shape", ()):
+            raise DataError(f"Expected rows in an array or a frame, not {type(data).__name__}.")
+        self.shape = self._data.shape
+
+    def at(self, start: int, stop: int) -> Any:
+        data = self._data
+        if not isinstance(data, np.ndarray):
+            return data.iloc[start:stop].set_axis(range(start, stop))
+        rows = np.array(data[start:stop])
+        # Pages that were read count as this process's memory until they are handed back. Those
+        # of a copy-on-write map may hold the user's changes.
+        if isinstance(data, np.memmap) and data.mode in ("r", "r+", "w+") and os.name == "posix":
+            data._mmap.madvise(mmap.MADV_DONTNEED)  # type: ignore[attr-defined]
+        return native(rows)
+
+    def chunks(self, span: slice, size: int) -> Iterator[tuple[int, Any]]:
+        """Each chunk, after the number of its first row."""
+        for start in range(span.start, span.stop, size):
+            yield start, self.at(start, min(start + size, span.stop))
+
+    def pick(self, numbers: np.ndarray, span: slice, size: int) -> list[Any]:
+        """The rows with these sorted numbers, in pieces for `join`."""
+        return [
+            getattr(chunk, "iloc", chunk)[within(numbers, start, len(chunk))]
+            for start, chunk in self.chunks(span, size)
+        ]
+
+    def join(self, pieces: Sequence[Any], numbers: np.ndarray) -> Any:
+        if isinstance(pieces[0], np.ndarray):
+            return np.concatenate(pieces)
+        return pd.concat(pieces).set_axis(numbers)
+
+
+class Parquet:
+    """A file, or a folder of them. Only the row groups that hold the wanted rows are read."""
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        with reading(path):
+            import pyarrow.dataset as ds
+
+            self._set = ds.dataset(path, format="parquet", partitioning="hive")
+            self.shape = (self._set.count_rows(), len(self._set.schema))
+        # Left alone, Arrow reads whole row groups, and several at once.
+        scan = ds.ParquetFragmentScanOptions(use_buffered_stream=True, pre_buffer=False)
+        self._options = {"batch_readahead": 0, "use_threads": False, "fragment_scan_options": scan}
+
+    def _batches(self, span: slice, size: int) -> Iterator[Any]:
+        start = 0
+        for group in (g for file in self._set.get_fragments() for g in file.split_by_row_group()):
+            stop = start + group.row_groups[0].num_rows
+            if start < span.stop and stop > span.start:
+                for batch in group.to_batches(self._set.schema, batch_size=size, **self._options):
+                    yield batch[max(span.start - start, 0) : max(span.stop - start, 0)]
+                    start += len(batch)
+            start = stop
+
+    def _tables(self, span: slice, size: int) -> Iterator[tuple[int, Any]]:
+        import pyarrow as pa
+
+        start, count, waiting = span.start, 0, []
+        with reading(self._path):
+            for batch in filter(len, self._batches(span, size)):
+                waiting.append(batch)
+                count += len(batch)
+                if 2 * count >= size or start + count == span.stop:
+                    yield start, pa.Table.from_batches(waiting)
+                    start, count, waiting = start + count, 0, []
+
+    def chunks(self, span: slice, size: int) -> Iterator[tuple[int, Any]]:
+        for start, table in self._tables(span, size):
+            yield start, table.to_pandas().set_axis(range(start, start + len(table)))
+
+    def pick(self, numbers: np.ndarray, span: slice, size: int) -> list[Any]:
+        return [t.take(within(numbers, start, len(t))) for start, t in self._tables(span, size)]
+
+    def join(self, pieces: Sequence[Any], numbers: np.ndarray) -> Any:
+        import pyarrow as pa
+
+        return pa.concat_tables(pieces).to_pandas().set_axis(numbers)
+
+
+def within(numbers: np.ndarray, start: int, length: int) -> np.ndarray:
+    """The positions in a chunk of those sorted row numbers that fall in it."""
+    first, last = np.searchsorted(numbers, [start, start + length])
+    return numbers[first:last] - start
+
+
+def large(data: Any) -> Held | Parquet | None:
+    """The data as a stream, if it is of a kind that can be and too large to read whole."""
+    source: Held | Parquet | None = None
+    if isinstance(data, np.memmap):
+        source = Held(data)
+    elif isinstance(data, str | os.PathLike) and not isinstance(data, Configured):
+        path = Path(data).expanduser()
+        if path.suffix.lower() in PARQUET:
+            source = Parquet(path)
+        elif path.suffix.lower() == ".npy":
+            with reading(path):
+                source = Held(np.lib.format.open_memmap(path, "r"))
+    return source if source and math.prod(source.shape) > MOST_CELLS else None

@@ -1,0 +1,73 @@
+"""Encoded rows in a nameless file, read back in a new random order in every pass."""
+
+import shutil
+import tempfile
+from collections.abc import Sequence
+
+import numpy as np
+
+from zoo.errors import DataError
+from zoo.runtime.files import cache_folder
+
+_RUN_BYTES = 1024
+"""Short rows are read in runs of about this size, since a read costs the same up to it."""
+_LONGEST_RUN = 16
+_MOST_RUNS = 1 << 22
+"""Beyond this many, runs grow longer, so that their order takes a fixed amount of memory."""
+
+
+class ScratchFile:
+    """Append rows that are shuffled among themselves, so that a run of them is no cluster.
+
+    The system removes the file when it is closed, or when the process ends in whatever way.
+    """
+
+    def __init__(self, x: np.ndarray, y: np.ndarray, expected: int) -> None:
+        """For about `expected` rows of the shape and type of these."""
+        self._row = np.dtype([("x", x.dtype, x.shape[1:]), ("y", y.dtype, y.shape[1:])])
+        self.rows, self.row_bytes = 0, self._row.itemsize
+        self._order: tuple[tuple[int, ...], np.ndarray] = (), np.empty(0)
+        folder, needed = cache_folder(), expected * self.row_bytes
+        folder.mkdir(parents=True, exist_ok=True)
+        if needed > (free := shutil.disk_usage(folder).free):
+            raise DataError(
+                f"Streaming these rows needs {needed / 2**30:,.1f} GB of scratch space, and "
+                f"{folder} has {free / 2**30:,.1f}. Name a folder on a larger disk in ZOO_CACHE."
+            )
+        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+
+    def close(self) -> None:
+        self._file.close()
+
+    def append(self, x: np.ndarray, y: np.ndarray) -> None:
+        rows = np.empty(len(x), self._row)
+        rows["x"], rows["y"] = x, y
+        self._file.seek(self.rows * self.row_bytes)
+        unwritten = rows.view(np.uint8).data
+        while unwritten:
+            unwritten = unwritten[self._file.write(unwritten) :]
+        self.rows += len(rows)
+
+    def read(self, start: int, count: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """`count` rows from position `start` in an endless series of shuffled passes."""
+        rows, size = np.empty(count, self._row), self.row_bytes
+        target = rows.view(np.uint8).data
+        run = max(1, min(_LONGEST_RUN, _RUN_BYTES // size, self.rows), self.rows // _MOST_RUNS)
+        whole, done, order = self.rows // run, 0, np.empty(0)
+        while done < count:
+            number, within = divmod(start + done, self.rows)
+            if not done or not within:
+                order = self._runs(whole, [*seed, number])
+            index, skip = divmod(within, run)
+            # The few rows beyond the last whole run end each pass.
+            first = (int(order[index]) if index < whole else whole) * run + skip
+            length = min(run - skip, self.rows - first, count - done)
+            self._file.seek(first * size)
+            self._file.readinto(target[done * size : (done + length) * size])
+            done += length
+        return rows["x"].copy(), rows["y"].copy()
+
+    def _runs(self, count: int, seed: list[int]) -> np.ndarray:
+        if self._order[0] != (count, *seed):
+            self._order = (count, *seed), np.random.default_rng(seed).permutation(count)
+        return self._order[1]

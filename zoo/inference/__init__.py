@@ -1,1 +1,0 @@
-"""The objective, the compiled step and the training loop. Knows no particular model."""

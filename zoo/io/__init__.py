@@ -1,0 +1,1 @@
+"""What a fit consists of, as one file and back."""

@@ -1,0 +1,184 @@
+"""A fit as the bytes of one safetensors file. docs/format.md describes it."""
+
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from guides.catalogue import CATALOGUE, Choice, GuideLike
+from zoo.contracts import Layout
+from zoo.data import Schema
+from zoo.diagnostics import Check
+from zoo.diagnostics.shift import shift
+from zoo.errors import DataError
+from zoo.io.record import Record
+from zoo.mcmc.draws import Draws
+from zoo.models import RECIPES
+from zoo.results import points
+from zoo.runtime import archive
+from zoo.runtime.allocation import Allowance
+from zoo.runtime.archive import under
+from zoo.runtime.files import replacing
+from zoo.runtime.isolation import isolated
+from zoo.runtime.ranks import is_first
+from zoo.training.member import MemberSpec
+
+# A size such as an image's height need not show in the number of weights.
+_SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
+_FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"nuts": Draws}
+_NAMES = {family: name for name, family in _FAMILIES.items()}
+
+
+class _Missing(DataError):
+    """The file is sound, but needs code that only the user has."""
+
+
+def dumps(record: Record, include_data: bool) -> bytes:
+    spec = record.spec
+    options, modules = spec.recipe.options(), spec.recipe.modules()
+    description = {
+        "model": next(k for k, kind in RECIPES.items() if isinstance(spec.recipe, kind)),
+        "options": {k: v for k, v in options.items() if k not in modules},
+        "modules": list(modules),
+        "guide": _NAMES.get(spec.choice.family, spec.choice.name),
+        "guide_options": _plain_options(spec.choice),
+        "learn_prior": spec.learn_prior,
+        "layout": asdict(spec.layout),
+        "members": len(record.members),
+        "schema": record.schema.to_dict(),
+        "settings": record.settings,
+        "convergence": asdict(record.convergence),
+        "held_out": [asdict(check) for check in record.held_out],
+    }
+    tensors = {f"history/{k}": torch.as_tensor(v) for k, v in record.history.items()}
+    tensors |= {f"summary/{k}": torch.as_tensor(v) for k, v in record.summary.items()}
+    for index, member in enumerate(record.members):
+        tensors |= {f"member{index}/{k}": v for k, v in member.state_dict().items()}
+    if include_data:
+        if record.data is None:
+            raise DataError("This fit was loaded without its data, so it has none to include.")
+        tensors["data/x"], tensors["data/y"] = record.data
+    return archive.pack("saved fit", description, tensors)
+
+
+def save(record: Record, path: str | os.PathLike[str], include_data: bool) -> None:
+    """Every rank holds the same fit, so only the first writes it."""
+    if is_first():
+        with replacing(path) as scratch:
+            scratch.write_bytes(dumps(record, include_data))
+
+
+def _plain_options(choice: Choice) -> dict[str, Any] | None:
+    """The options that rebuild a listed guide, or None if the user must pass the guide again."""
+    options = {k: v for k, v in choice.options.items() if k != "init_loc_fn"}
+    try:
+        json.dumps(options)
+    except TypeError:
+        return None
+    return options if choice.family in _NAMES else None
+
+
+def loads(
+    content: bytes, name: str, modules: Mapping[str, nn.Module], guide: GuideLike | None
+) -> Record:
+    """`modules` holds the user's own modules by the name of their option."""
+    description, tensors = archive.unpack("saved fit", content, name)
+    try:
+        return _checked(_rebuild(description, tensors, modules, guide))
+    except _Missing:
+        raise
+    except Exception as error:  # The description may hold anything, and so may fail anywhere.
+        cause = "is damaged, or needs a newer pyro-zoo"
+        cause = "does not match what was passed" if modules or guide else cause
+        raise DataError(f"{name} {cause}: {' '.join(str(error).split())[:300]}") from error
+
+
+def _checked(record: Record) -> Record:
+    """Refuse arrays that would fail only later, in a check or a plot."""
+    layout, steps = record.spec.layout, record.history["loss"].shape
+    if len(steps) != 1 or any(values.shape != steps for values in record.history.values()):
+        raise ValueError("its history is not one value a step")
+    x, y = layout.example()
+    if record.data is not None:
+        inputs, outcomes = record.data
+        same = layout.lengths or inputs.shape[1:] == x.shape[1:]  # a sequence's rows are steps
+        if not same or outcomes.shape != (len(inputs), y.shape[1]):
+            raise ValueError("its data does not have the model's shape")
+    if layout.lengths:
+        x = x[:, 0, : -y.shape[1]]  # the controls at a window's first step
+    shift(points.located(record, x, y), record.summary, points.number_names(record))
+    return record
+
+
+def _largest(stored: Any) -> int:
+    """The largest whole number at any depth."""
+    if isinstance(stored, dict | list):
+        return max(
+            map(_largest, stored.values() if isinstance(stored, dict) else stored), default=0
+        )
+    return abs(stored) if isinstance(stored, int) else 0
+
+
+def _allowance(stored: dict[str, Any], tensors: dict[str, Tensor], own: int) -> Allowance:
+    """What building one member may allocate, in proportion to what the file really holds."""
+    held = own + sum(tensor.numel() for tensor in under("member0/", tensors).values())
+    refusal = "it declares sizes far beyond the values that it holds"
+    sizes = [stored["options"], stored["guide_options"], stored["layout"] | {"rows": 0}]
+    if _largest(sizes) > held + _SPARE_SIZE:
+        raise ValueError(refusal)
+    return Allowance(32 * held + _SPARE_VALUES, ValueError(refusal))
+
+
+def _tuples(stored: Any) -> Any:
+    """JSON's lists as the tuples that they were, at any depth."""
+    if isinstance(stored, dict):
+        return {k: _tuples(v) for k, v in stored.items()}
+    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
+
+
+def _rebuild(
+    stored: dict[str, Any],
+    tensors: dict[str, Tensor],
+    modules: Mapping[str, nn.Module],
+    guide: GuideLike | None,
+) -> Record:
+    options = _tuples(stored["options"])
+    if set(stored["modules"]) - modules.keys():
+        wanted = ", ".join(f"{option}=..." for option in stored["modules"])
+        raise _Missing(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
+    options |= {option: modules[option] for option in stored["modules"]}
+    if stored["guide_options"] is not None:
+        choice = Choice(_FAMILIES[stored["guide"]], stored["guide_options"])
+    elif guide is None:
+        raise _Missing(
+            f"This fit has a guide of your own, {stored['guide']}. "
+            "Pass it: zoo.load(path, guide=...)."
+        )
+    else:
+        choice = Choice.of(guide)
+    own = sum(v.numel() for module in modules.values() for v in module.state_dict().values())
+    recipe, layout = RECIPES[stored["model"]](**options), Layout(**_tuples(stored["layout"]))
+    spec = MemberSpec(recipe, layout, choice, stored["learn_prior"])
+    members = []
+    if stored["members"] < 1:
+        raise ValueError("it has no members")
+    for index in range(stored["members"]):
+        with isolated(0), _allowance(stored, tensors, own):
+            (member,) = spec.build()
+        member.load_state_dict(under(f"member{index}/", tensors))
+        members.append(member)
+    return Record(
+        Schema.from_dict(stored["schema"]),
+        spec,
+        members,
+        _tuples(stored["settings"]),
+        {name: values.numpy() for name, values in under("history/", tensors).items()},
+        Check(**stored["convergence"]),
+        [Check(**check) for check in stored["held_out"]],
+        (tensors["data/x"], tensors["data/y"]) if "data/x" in tensors else None,
+        {name: values.numpy() for name, values in under("summary/", tensors).items()},
+    )

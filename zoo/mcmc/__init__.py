@@ -1,0 +1,1 @@
+"""Hamiltonian Monte Carlo: NUTS for the weights, and short chains for rows' latents."""

@@ -1,0 +1,127 @@
+"""Pyro's No-U-Turn sampler (Hoffman and Gelman 2014) on a traced potential."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import pyro
+import torch
+from pyro import poutine
+from pyro.infer import MCMC, NUTS
+from torch import Tensor
+from torch.nn.utils import parameters_to_vector, vector_to_parameters
+
+from zoo.compile import tracing
+from zoo.training.member import Member
+from zoo.training.step import runner
+
+Hook = Callable[[], Any]
+
+NOISE_PRIOR = 2.0
+"""The standard deviation of a Normal prior on each log scale or log shape, around its start."""
+_TREE_DEPTH = 8
+_MOST_DENSE = 30
+"""The most dimensions for which a warm-up is long enough to learn a full mass matrix."""
+
+
+class _Known(torch.autograd.Function):
+    """A value whose gradient has been worked out already."""
+
+    @staticmethod
+    def forward(ctx: Any, point: Tensor, run: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
+        value, ctx.grad = run(point.detach())
+        return value
+
+    @staticmethod
+    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
+        return outer * ctx.grad, None
+
+
+class Potential:
+    """−log p(y | x, w, θ) / kl_weight − log p(w) − log p(θ), where θ sets the noise.
+
+    A point is the flat weights followed by θ. Pyro runs once, to be traced. `path` is "compiled"
+    or "traced": as asked, and afterwards as it came out.
+    """
+
+    def __init__(
+        self, member: Member, x: Tensor, y: Tensor, kl_weight: float, path: str, on_compile: Hook
+    ) -> None:
+        model, guide = member.model, member.guide
+        theta = list(model.likelihood.parameters())
+        self.centre = parameters_to_vector([y.new_zeros(0), *theta]).detach()
+        model.network.stateless = True
+
+        def parts(flat: Tensor, *_: Tensor) -> Sequence[Tensor]:
+            with torch.enable_grad():
+                given = poutine.condition(model, data=guide.by_site(flat))
+                sites = poutine.trace(given).get_trace(x, y).nodes
+                names = [*(site.name for site in model.priors.sites), "y"]
+                *priors, fit = (sites[n]["fn"].log_prob(sites[n]["value"]).sum() for n in names)
+                offsets = parameters_to_vector([flat[:0], *theta]) - self.centre
+                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - sum(priors) - fit / kl_weight
+                grads = torch.autograd.grad(energy, [flat, *theta])
+            return energy.detach(), parameters_to_vector(grads), fit.detach()
+
+        inputs = [guide.weights[0].clone().requires_grad_(), *theta]
+        graph = tracing.trace(parts, inputs)
+        self._constants = [constant.contiguous() for constant in graph.constants]
+
+        def at(point: Tensor, *constants: Tensor) -> Sequence[Tensor]:
+            pieces = point.split([tensor.numel() for tensor in inputs])
+            shaped = (piece.view(like.shape) for piece, like in zip(pieces, inputs, strict=True))
+            return graph.module(*shaped, *constants)
+
+        example = [parameters_to_vector(inputs).detach(), *self._constants]
+        whole = tracing.trace(at, example)
+        self._run, self.path = runner(
+            whole.fingerprint(), lambda: whole.module, example, path, on_compile
+        )
+
+    def at(self, point: Tensor) -> Sequence[Tensor]:
+        """The potential, its gradient, and the log likelihood."""
+        return self._run([point, *self._constants])
+
+    def __call__(self, position: dict[str, Tensor]) -> Tensor:
+        return _Known.apply(position["point"], lambda point: self.at(point)[:2])
+
+
+@torch.no_grad()
+def _hold_noise(members: Sequence[Member]) -> None:
+    """Predictions take one value of θ: its median over all chains."""
+    median = torch.cat([member.guide.noise for member in members]).median(0).values
+    for member in members if len(median) else ():
+        vector_to_parameters(median.clone(), member.model.likelihood.parameters())
+
+
+def run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> dict[str, Tensor]:
+    """Fill each member's `Draws` with a chain, after a warm-up as long. Call it under `isolated`.
+
+    Returns each draw's potential and log likelihood, per row: (chains, draws).
+    """
+    history = []
+    for member in members:
+        guide, sites = member.guide, member.model.priors.sites
+        weights = parameters_to_vector(site.init() for site in sites).to(potential.centre)
+        start = torch.cat([weights, potential.centre])
+        kernel = NUTS(
+            potential_fn=potential,
+            full_mass=len(start) <= _MOST_DENSE,
+            max_tree_depth=_TREE_DEPTH,
+        )
+        sampler = MCMC(
+            kernel,
+            len(guide.weights),
+            initial_params={"point": start},
+            hook_fn=lambda *_: tick(),
+            disable_progbar=True,
+        )
+        with pyro.validation_enabled(False):
+            sampler.run()
+        points = sampler.get_samples()["point"]
+        guide.weights[:], guide.noise[:] = points.tensor_split([guide.weights.shape[1]], 1)
+        guide.diverging[sampler.diagnostics()["divergences"]["chain 0"]] = True
+        scores = (potential.at(point) for point in points)
+        history.append(torch.tensor([(energy, fit) for energy, _, fit in scores]))
+    _hold_noise(members)
+    energy, fit = (torch.stack(history) / members[0].model.layout.rows).unbind(-1)
+    return {"loss": energy, "likelihood": fit}

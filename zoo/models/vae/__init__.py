@@ -1,0 +1,5 @@
+"""The variational autoencoder."""
+
+from zoo.models.vae.recipe import VAE
+
+__all__ = ["VAE"]

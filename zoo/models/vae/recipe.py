@@ -1,0 +1,158 @@
+"""The recipe of a variational autoencoder."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import nn
+
+from zoo.contracts import Layout
+from zoo.errors import DataError
+from zoo.models import coders
+from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models.families import CLASSES
+from zoo.models.networks import Dense, Network
+from zoo.models.recipe import NetworkRecipe
+from zoo.models.vae.latent_space import LatentSpace
+from zoo.models.vae.program import VAEModel
+from zoo.options import is_positive, require, require_one_of
+
+
+@dataclass(frozen=True, kw_only=True)
+class VAE(NetworkRecipe):
+    """A variational autoencoder for tables and images, with a prior on its decoder.
+
+    latent: the size of each row's latent, or the sizes of a stack from the data upwards.
+    latent_prior: "normal", or "mixture" for a learned mixture of Normals.
+    flow: how many inverse autoregressive steps follow the encoder's Normal.
+    hidden: the encoder's dense layers, which the decoder mirrors; `()` is probabilistic PCA.
+    convolutional: whether images pass through convolutions as well.
+    encoder, decoder: your own modules, which are copied and never changed. The encoder gives a
+        mean and a log variance.
+    prior: "normal" or "laplace", on the decoder's weights.
+    noise: a fixed standard deviation in the data's units, or "shared", "per-column" or
+        "input-dependent".
+    beta: the weight of each row's KL.
+    importance_samples: 1 trains on the ELBO, and more on the importance-weighted bound.
+    free_bits: the KL, in bits per latent, that each layer may use unpunished.
+    """
+
+    latent: int | tuple[int, ...] | str = "auto"
+    latent_prior: str = "auto"
+    flow: int = 0
+    encoder: nn.Module | None = None
+    decoder: nn.Module | None = None
+    beta: float = 1.0
+    importance_samples: int | str = "auto"
+    free_bits: float = 0.0
+
+    is_latent: ClassVar[bool] = True
+    guide: ClassVar[str] = "mean-field"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if is_positive(self.latent, whole=True):
+            self._set(latent=int(self.latent))  # type: ignore[arg-type]
+        elif not isinstance(self.latent, str) or self.latent != "auto":
+            expected = "a positive whole number, or a tuple of them such as (50, 20)"
+            self._sizes("latent", expected)
+            require("latent", self.latent, bool(self.latent), expected)
+        require_one_of("latent_prior", self.latent_prior, ("auto", "normal", "standard", "mixture"))
+        flow, samples, bits = self.flow, self.importance_samples, self.free_bits
+        require("flow", flow, flow in (0, 1) or is_positive(flow, True), "a number of steps")
+        valid = samples == "auto" or is_positive(samples, True)
+        require("importance_samples", samples, valid, "a positive whole number")
+        require("beta", self.beta, is_positive(self.beta), "a positive number")
+        require("free_bits", bits, bits == 0 or is_positive(bits), "a number from 0 up")
+        for name in ("encoder", "decoder"):
+            module = getattr(self, name)
+            require(name, module, isinstance(module, nn.Module | None), "a torch.nn.Module")
+            if module is not None and self.latent == "auto":
+                raise DataError(f"Give `latent`, the size of the latent that your {name} uses.")
+        if bits and samples not in ("auto", 1):
+            raise DataError("free_bits applies to the ELBO. Leave it or importance_samples out.")
+        self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
+        self._set(importance_samples=samples if samples == "auto" else int(samples))
+
+    @property
+    def shapes_columns(self) -> bool:
+        return self.hidden != () and self.noise in ("auto", "input-dependent", "per-column")
+
+    def settle(self, layout: Layout, compact: bool = False) -> Self:
+        columns, image, linear = len(layout.families), layout.image, self.hidden == ()
+        convolutional = self._convolves(bool(image), usually=columns > 1024 and not compact)
+        width = 400 if columns > 200 else 64
+        plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
+        varying = not linear and self.decoder is None and layout.inputs is None
+        chosen: dict[str, Any] = {
+            "latent": 32 if columns > 200 else min(8, columns + 1),
+            "latent_prior": "normal" if linear else "mixture",
+            "convolutional": convolutional,
+            "hidden": (16,) if compact else (256,) if convolutional else (width, width),
+            "activation": "silu",
+            "importance_samples": 1 if plain else 8,
+            "noise": "shared" if image else "input-dependent" if varying else "per-column",
+        }
+        settled = self._settled(**chosen)
+        if settled.flow and settled._stack[-1] == 1:
+            raise DataError("A flow needs a top latent of two or more dimensions. Raise `latent`.")
+        return settled
+
+    @property
+    def _stack(self) -> tuple[int, ...]:
+        assert not isinstance(self.latent, str)
+        return (self.latent,) if isinstance(self.latent, int) else self.latent
+
+    def program(self, layout: Layout, learn_prior: bool = False) -> VAEModel:
+        assert not isinstance(self.hidden, str)
+        likelihood, given = self._likelihood(layout), math.prod(layout.inputs or (0,))
+        example = layout.example()[1]
+        features = [likelihood.features(example, gaps).shape[1] for gaps in (False, layout.gaps)]
+        encoder = self._encoder(layout, features, given, [*self.hidden, 2 * sum(self._stack)])
+        decoder = self._decoder(
+            layout, likelihood.width, [self._stack[0] + given, *self.hidden[::-1]]
+        )
+        components = min(max(layout.rows // 30, 4), 64) if self.latent_prior == "mixture" else 0
+        space = LatentSpace(
+            self._stack,
+            components,
+            given * bool(layout.image),
+            self.flow,
+            self.activation if self.hidden else None,
+        )
+        priors = self._priors(decoder, learn_prior)
+        model = VAEModel(layout, priors, decoder, likelihood, encoder, space)
+        model.beta, model.free_bits = self.beta, self.free_bits
+        model.importance_samples = int(self.importance_samples)
+        return model
+
+    def _encoder(
+        self, layout: Layout, features: Sequence[int], given: int, sizes: Sequence[int]
+    ) -> nn.Module:
+        """`features` counts a row's without and with the flags of its gaps."""
+        if self.encoder is not None:
+            return coders.OwnEncoder(self.encoder, features[0], given, layout.image, sizes[-1] // 2)
+        if self.convolutional and layout.image:
+            planes = 1 + layout.gaps
+            return coders.ConvolutionalEncoder(layout.image, planes, given, sizes, self.activation)
+        return coders.DenseEncoder([features[1] + given, *sizes], self.activation)
+
+    def _decoder(self, layout: Layout, width: int, sizes: Sequence[int]) -> Network:
+        module, example = self.decoder, torch.zeros(2, sizes[0])
+        if module is not None:
+            out = outputs_of(module, example, "decoder")
+            if out.shape[1] != width:
+                raise DataError(
+                    f"The decoder gives {out.shape[1]} outputs a row, but the data needs {width}: "
+                    "one per pixel, number or class (two per number with input-dependent noise)."
+                )
+            if set(layout.families) & set(CLASSES) and gives_probabilities(out):
+                raise DataError("The decoder returns probabilities. Remove its final sigmoid.")
+        elif self.convolutional and layout.image:
+            each = width // len(layout.families)
+            module = coders.ConvolutionalDecoder(layout.image, each, sizes, self.activation)
+        else:
+            return Dense([*sizes, width], self.activation)
+        return Adopted(module, example, None, False)

@@ -1,0 +1,1 @@
+"""From draws of the weights to distributions: mixtures, imputation and simulation."""

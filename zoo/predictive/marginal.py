@@ -1,0 +1,108 @@
+"""Predicting with a Gaussian process, whose last layer is Normal and need not be drawn."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from guides.base import SiteGuide
+from guides.effects import GaussianNoise, integrated
+from zoo.models.families import Family, Normal
+from zoo.models.gp.stack import Stack
+from zoo.models.likelihood import Likelihood
+from zoo.models.priors import Weights
+from zoo.predictive.mixture import Mixture
+from zoo.training.member import Member
+
+
+def marginals(member: Member) -> Callable[[Weights, Tensor], Tensor]:
+    """(weights, x) ↦ the last layer's means, then variances. A Normal guide is integrated out."""
+    stack, guide = member.model.network, member.shared
+    assert isinstance(stack, Stack)
+    name, noise = stack.sites[-1].name, None
+    if isinstance(guide, SiteGuide):
+        noise = guide.factor(name, guide.prototype_trace.nodes[name])[1]
+
+    def run(weights: Weights, x: Tensor) -> Tensor:
+        with integrated(weights[name], noise if isinstance(noise, GaussianNoise) else None):
+            return torch.cat(torch.broadcast_tensors(*stack.marginals(weights, x.flatten(1))), -1)
+
+    return run
+
+
+class _Convolved(Family):
+    """A Normal family whose mean is itself Normal, with this variance."""
+
+    def __init__(self, family: Family, variance: Tensor) -> None:
+        super().__init__(0, 0, "")
+        self.family, self.variance, self.width = family, variance, family.width
+
+    def forward(self, f: Tensor) -> dist.Distribution:
+        cells = self.family(f)
+        return dist.Normal(cells.loc, (cells.variance + self.variance).sqrt(), validate_args=False)
+
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return Normal.cdf(cells, y)
+
+
+@dataclass(frozen=True)
+class MarginalMixture(Mixture):
+    """Each row's own distribution, with whole functions drawn only for what needs them."""
+
+    plain: Mixture
+    """The same components without `integrated`."""
+    integrated: Tensor
+    """The variance (rows, columns) that was integrated out, averaged over draws."""
+    draw_paths: Callable[[], Mixture]
+
+    @classmethod
+    def of(
+        cls, members: Sequence[tuple[Likelihood, Tensor, Tensor]], paths: Callable[[], Mixture]
+    ) -> "MarginalMixture":
+        """From each member's `marginals` (draws, rows, 2·width) and Normal nodes (draws, width).
+
+        The mean of a Normal outcome is integrated exactly, and other outputs over the nodes.
+        """
+        parts, plain, variances = [], [], []
+        for likelihood, moments, nodes in members:
+            mean, variance = moments.chunk(2, -1)
+            mean, variance = mean[:, :, None], variance[:, :, None].clamp(min=0)
+            widened = copy.copy(likelihood)
+            widened.families = []
+            total = mean.new_zeros(*mean.shape[:-1], likelihood.columns)
+            for family, group, own in likelihood.parts(variance):
+                if type(family) is Normal:
+                    total[..., group] = own[..., 0]
+                    family = _Convolved(family, total[..., group])
+                    own[..., 0] = 0
+                widened.families.append(family)
+            f = mean + variance.sqrt() * nodes[:, None, None]
+            parts.append((widened, f))
+            plain.append((likelihood, f))
+            variances.append(total)
+        ratios = [f.new_zeros(f.shape[1], 1)] * len(parts)
+        return cls(parts, ratios, Mixture(plain, ratios), torch.cat(variances).mean((0, 2)), paths)
+
+    @cached_property
+    def _paths(self) -> Mixture:
+        return self.draw_paths()
+
+    def moments(self) -> Tensor:
+        moments = self.plain.moments()
+        moments[1] += self.integrated
+        return moments
+
+    def functions(self) -> Tensor:
+        return self._paths.functions()
+
+    def log_likelihood(self, y: Tensor) -> Tensor:
+        return self._paths.log_likelihood(y)
+
+    def sample(self, draw: Tensor) -> Tensor:
+        return self._paths.sample(draw)

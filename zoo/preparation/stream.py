@@ -1,0 +1,174 @@
+"""Rows that may not fit in memory: described from a sample, then encoded into a scratch file.
+
+Each rank goes through its own share three times: to find the rows that the schema must see, to
+fetch those with a random sample, and to encode. So every cell is checked before training starts.
+"""
+
+import math
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from zoo.contracts import Layout
+from zoo.data import Schema, Table
+from zoo.data.reading.files import several
+from zoo.data.schema import check_lengths
+from zoo.data.spelling import fold
+from zoo.data.streaming.chunks import Held, Parquet, large, within
+from zoo.data.streaming.extremes import Extremes
+from zoo.data.streaming.scratch import ScratchFile
+from zoo.errors import DataError, Notice, notify
+from zoo.models import GPLVM
+from zoo.models.families import CLASSES
+from zoo.models.recipe import Recipe, check_support
+from zoo.preparation import columns
+from zoo.results.fit import encode
+from zoo.runtime.archive import digest
+from zoo.runtime.ranks import Ranks
+
+CHUNK_CELLS = 1 << 21
+SAMPLE_CELLS, SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 1 << 23, 100_000, 256
+
+
+class Rows(NamedTuple):
+    """The training data. With a scratch file, x and y are a random sample, and it has the rest."""
+
+    schema: Schema
+    layout: Layout
+    x: Tensor
+    y: Tensor
+    scratch: ScratchFile | None = None
+    spooled: tuple[str, ...] = ()
+    """A hash of each rank's scratch file."""
+
+    def can_hold_out(self, wanted: int, asked: bool) -> int:
+        """Held-out rows come from the sample, which must keep some training rows too."""
+        most = 3 * len(self.x) // 4
+        if asked and wanted > most:
+            notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
+        return min(wanted, most)
+
+
+class Stream:
+    """This rank's share of the data, and of the outcomes y if they are apart from it."""
+
+    def __init__(self, data: Held | Parquet, y: Held | None, ranks: Ranks) -> None:
+        self._data, self._y, self._ranks = data, y, ranks
+        self._sources = [data] if y is None else [data, y]
+        check_lengths(data.shape[0], self._sources[-1].shape[0])
+        self._span = ranks.share(data.shape[0])
+        self._width = sum(math.prod(source.shape[1:]) for source in self._sources)
+        self._size = max(1, CHUNK_CELLS // self._width)
+
+    @classmethod
+    def of(cls, recipe: Recipe, data: Any, y: Any, ranks: Ranks) -> "Stream | None":
+        """None if the data is to be read whole."""
+        source, outcomes = large(data), large(y)
+        if isinstance(recipe, GPLVM) and (known := source or outcomes):
+            outline = Layout(known.shape[0], None, ("normal",), (0,), (1.0,))
+            if recipe.settle(outline).encoder is False:  # It keeps a latent for every row.
+                return None
+        if isinstance(outcomes, Held):
+            return cls(source or Held(data), outcomes, ranks)
+        return cls(source, None if y is None else Held(y), ranks) if source else None
+
+    def _chunks(self, size: int) -> Iterator[tuple[int, Any, Any]]:
+        for start, chunk in self._data.chunks(self._span, size):
+            yield start, chunk, self._y and self._y.at(start, start + len(chunk))
+
+    def describe(self, recipe: Recipe, seed: int, closing: ExitStack, **reading: Any) -> Rows:
+        """As `columns.describe`. The scratch file lasts as long as `closing`."""
+        count = self._data.shape[0]
+        wanted = min(max(SAMPLE_CELLS // self._width, FEWEST_SAMPLE_ROWS), SAMPLE_ROWS, count)
+        sample = np.sort(np.random.default_rng(seed).choice(count, wanted, replace=False))
+        extremes = self._ranks.gather(self._extremes(recipe, reading))
+        numbers = np.unique(np.concatenate([sample, *extremes]))
+        seen = [None, None]
+        for at, source in enumerate(self._sources):
+            shares = self._ranks.gather(source.pick(numbers, self._span, self._size))
+            seen[at] = source.join([piece for share in shares for piece in share], numbers)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", r"Left out \d+ of \d+ rows", Notice)
+            try:
+                schema, layout, x, y = columns.describe(recipe, seen[0], seen[1], **reading)
+            except DataError as error:  # Such a number would count within the sample.
+                raise DataError(re.sub(r" in row \d+", "", str(error))) from None
+        scratch = ScratchFile(x.numpy(), y.numpy(), self._span.stop - self._span.start)
+        closing.callback(scratch.close)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*are treated as gaps", Notice)  # said above
+            return self._encode(schema, layout, sample, scratch, seed)
+
+    def _extremes(self, recipe: Recipe, reading: dict[str, Any]) -> np.ndarray:
+        pictured = any(len(source.shape) > 2 for source in self._sources)
+        classes = pictured or recipe.likelihood in CLASSES
+        declared = [name for name, kind in (reading["types"] or {}).items() if kind == "category"]
+        targets, dropped = (self._among(several(reading[key])) for key in ("target", "drop"))
+        chosen = self._among(declared)
+        of_data = Extremes(
+            "x",
+            lambda name: pictured or chosen(name) or (classes and targets(name)),
+            lambda name: dropped(name) and not targets(name),
+        )
+        of_y = Extremes("y", lambda name: classes or chosen(name), lambda _: False)
+        for start, chunk, y in self._chunks(self._size):
+            of_data.see(start, chunk)
+            if y is not None:
+                of_y.see(start, y)
+        return np.union1d(of_data.rows(), of_y.rows())
+
+    def _among(self, names: Iterable[Any]) -> Callable[[str], bool]:
+        width = self._data.shape[-1]
+        found = {fold(name) for name in names}
+        found |= {f"x{at % width}" for at in names if isinstance(at, int | np.integer)}
+        return lambda name: fold(name) in found
+
+    def _encode(
+        self, schema: Schema, layout: Layout, sample: np.ndarray, scratch: ScratchFile, seed: int
+    ) -> Rows:
+        shuffler = np.random.default_rng([seed, self._ranks.rank])
+        kept, hashes, gaps = [], [], False
+        size = max(1, min(self._size, 4 * CHUNK_CELLS // scratch.row_bytes))
+        for start, chunk, outcomes in self._chunks(size):
+            try:
+                x, y = encode(schema, *schema.split(chunk, outcomes))
+                _check(schema, layout, y)
+            except DataError as error:
+                raise DataError(
+                    f"Among rows {start:,} to {start + len(chunk):,}: {error}"
+                ) from None
+            usable = (~y.isnan().all(1)).numpy() | (schema.inputs is None)
+            sampled = np.zeros(len(x), bool)
+            sampled[within(sample, start, len(x))] = True
+            others = shuffler.permutation(np.flatnonzero(usable & ~sampled))
+            scratch.append(x.numpy()[others], y.numpy()[others])
+            kept.append((x.numpy()[usable & sampled], y.numpy()[usable & sampled]))
+            hashes.append(digest([x, y]))
+            gaps |= bool(y[usable].isnan().any())
+        shares, hashed, holed, spooled = zip(
+            *self._ranks.gather((kept, "".join(hashes), gaps, scratch.rows)), strict=True
+        )
+        pieces = zip(*(piece for share in shares for piece in share), strict=True)
+        x, y = (torch.as_tensor(np.concatenate(parts)) for parts in pieces)
+        rows, count = len(x) + sum(spooled), self._data.shape[0]
+        if len(x) < 2:
+            raise DataError(f"Only {rows:,} of {count:,} rows have an outcome. Pass just those.")
+        if rows < count:
+            notify(f"Left out {count - rows} of {count} rows that have no outcome.")
+        return Rows(schema, replace(layout, rows=rows, gaps=any(holed)), x, y, scratch, hashed)
+
+
+def _check(schema: Schema, layout: Layout, y: Tensor) -> None:
+    """Numbers that are stored as text may lie beyond the sample's extremes."""
+    if isinstance(schema.outcomes, Table):
+        for at, column in enumerate(schema.outcomes.columns):
+            if not column.classes and layout.families[at] != "normal":
+                values = y[:, at].double() * column.scale + column.shift
+                check_support(layout.families[at], values, repr(column.name))

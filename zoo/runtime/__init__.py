@@ -1,0 +1,1 @@
+"""What belongs to the process: files, ranks, memory limits and Pyro's global state."""

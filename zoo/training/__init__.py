@@ -1,0 +1,1 @@
+"""The objective, the members and the one training loop."""

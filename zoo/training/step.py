@@ -1,0 +1,188 @@
+"""The whole training step for all members: batch selection, gradient, clipping and Adam."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.compile import backends, tracing
+from zoo.errors import notify
+from zoo.training.gradient import Gradient
+from zoo.training.objective import Terms
+
+BETAS = (0.9, 0.99)
+CLIP = 3.0
+"""A gradient is clipped at this many times the recent norm, which needs no scale."""
+_REPORTED = len(Terms._fields)
+
+
+class State(NamedTuple):
+    """Each field has a row per member."""
+
+    parameters: Tensor
+    momentum: Tensor
+    variance: Tensor
+    norm: Tensor
+
+    @classmethod
+    def start(cls, parameters: Tensor) -> "State":
+        zeros = torch.zeros_like(parameters)
+        return cls(parameters, zeros, zeros.clone(), parameters.new_zeros(len(parameters), 1))
+
+
+def corrected(rate: Tensor, count: Tensor) -> Tensor:
+    """The learning rate with Adam's bias correction for step number `count`, from 1."""
+    return rate * (1 - BETAS[1] ** count).sqrt() / (1 - BETAS[0] ** count)
+
+
+def _update(state: State, grad: Tensor, rate: Tensor) -> tuple[State, Tensor]:
+    """Adam (Kingma and Ba 2015). A member whose gradient is not finite takes it as zero.
+
+    Also gives which members' gradients were finite.
+    """
+    norm = grad.square().sum(1, keepdim=True).sqrt()
+    sound = norm.isfinite()
+    recent = torch.where(state.norm > 0, state.norm, norm)
+    clipped = torch.minimum(norm, CLIP * recent)
+    grad = torch.where(sound, grad * (clipped / (norm + 1e-30)), 0.0)
+    momentum = BETAS[0] * state.momentum + (1 - BETAS[0]) * grad
+    # The floor keeps a dead unit's moments out of the slow denormal range.
+    variance = BETAS[1] * state.variance + (1 - BETAS[1]) * grad.square() + 1e-20
+    momentum = torch.where(momentum.abs() < 1e-20, 0.0, momentum)
+    parameters = state.parameters - rate * momentum / variance.sqrt()
+    recent = torch.where(sound, 0.9 * recent + 0.1 * clipped, state.norm)
+    return State(parameters, momentum, variance, recent), sound
+
+
+def _grads(gradients: tracing.Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    x, y, rows, _, hyperparameters, normal, uniform, *constants = inputs[4:]
+    noise = [v.view(len(rows), v.numel() // len(rows)) for v in (normal, uniform)]
+    return gradients([inputs[0], hyperparameters, x[rows], y[rows], *noise], constants)
+
+
+def _move(*inputs: Tensor) -> Sequence[Tensor]:
+    """(*state, rate, report, grad) ↦ (*state, report)."""
+    rate, report, grad = inputs[4:]
+    state, sound = _update(State(*inputs[:4]), grad, rate)
+    return (*state, torch.where(sound, report, torch.nan))
+
+
+def _whole(gradients: tracing.Function) -> tracing.Function:
+    """(*state, x, y, rows, rate, hyperparameters, *noise, *constants) ↦ (*state, report)."""
+    return lambda *inputs: _move(*inputs[:4], inputs[7], *_grads(gradients, inputs))
+
+
+def _before_exchange(gradients: tracing.Function) -> tracing.Function:
+    """The same inputs ↦ each member's report and grad in one row, to be sent at once."""
+    return lambda *inputs: [torch.cat(list(_grads(gradients, inputs)), 1)]
+
+
+def _after_exchange(*inputs: Tensor) -> Sequence[Tensor]:
+    """(*state, rate, reports and grads) ↦ (*state, report)."""
+    return _move(*inputs[:5], inputs[5][:, :_REPORTED], inputs[5][:, _REPORTED:])
+
+
+def _in_turn(gradient: tracing.Function) -> tracing.Function:
+    def each(stacked: list[Tensor], constants: list[Tensor]) -> Sequence[Tensor]:
+        results = [gradient(*own, *constants) for own in zip(*stacked, strict=True)]
+        return [torch.stack(column) for column in zip(*results, strict=True)]
+
+    return each
+
+
+def _at_once(gradient: tracing.Function) -> tracing.Function:
+    def each(stacked: list[Tensor], constants: list[Tensor]) -> Sequence[Tensor]:
+        return torch.vmap(lambda *own: gradient(*own, *constants), randomness="different")(*stacked)
+
+    return each
+
+
+class Step(NamedTuple):
+    run: backends.Runner
+    constants: list[Tensor]
+    path: str
+    """One of compiled, traced and eager."""
+
+
+def make_step(
+    gradient: Gradient,
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
+    exchange: Callable[[Tensor], None] | None = None,
+) -> Step:
+    """The step on the given path, or on the next best one with a notice that says why.
+
+    `exchange` averages a tensor over ranks, in place. No graph can hold that, so it cuts the
+    step in two.
+    """
+    body = _before_exchange if exchange else _whole
+    step = Step(lambda arguments: body(_in_turn(gradient.eager))(*arguments), [], "eager")
+    if path != "eager":
+        try:
+            step = _from_trace(body, gradient, inputs, path, on_compile)
+        except tracing.TraceError as error:
+            notify(f"Training runs in plain Pyro, which is slower, because {error}.")
+    if exchange is None:
+        return step
+    example = [*inputs[:4], inputs[7], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
+    finish = runner(
+        "update", lambda: tracing.record(_after_exchange, example), example, step.path, on_compile
+    )[0]
+
+    def run(arguments: list[Tensor]) -> Sequence[Tensor]:
+        kept = [*arguments[:4], arguments[7]]
+        (grads,) = step.run(arguments)
+        exchange(grads)
+        return finish([*kept, grads])
+
+    return step._replace(run=run)
+
+
+def _from_trace(
+    body: Callable[[tracing.Function], tracing.Function],
+    gradient: Gradient,
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
+) -> Step:
+    graph = gradient.trace()
+    constants = [constant.contiguous() for constant in graph.constants]
+    inputs = [*inputs, *constants]
+
+    def build() -> torch.fx.GraphModule:
+        members = _at_once if len(inputs[0]) > 1 else _in_turn
+        try:
+            return tracing.record(body(members(gradient.replay(graph))), inputs)
+        except RuntimeError as error:
+            raise tracing.TraceError(str(error).splitlines()[0]) from error
+
+    key = graph.fingerprint() + body.__name__
+    run, path = runner(key, build, inputs, path, on_compile, any_length=(4, 5))
+    return Step(run, constants, path)
+
+
+def runner(
+    key: str,
+    build: Callable[[], torch.fx.GraphModule],
+    inputs: list[Tensor],
+    path: str,
+    on_compile: Callable[[], None],
+    any_length: tuple[int, ...] = (),
+) -> tuple[backends.Runner, str]:
+    """The graph compiled if `path` asks for it and it can be, or else interpreted, and which."""
+    if path == "compiled" and not backends.has_compiler():
+        notify(backends.NO_COMPILER)
+    elif path == "compiled":
+        key += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        try:
+            run = backends.compiled(
+                key, build, inputs, any_length=any_length, on_compile=on_compile
+            )
+            return run, "compiled"
+        except backends.CompileError as error:
+            notify(f"The step could not be compiled, so training is slower. {error}")
+    return backends.interpreted(build(), inputs), "traced"

@@ -1,0 +1,185 @@
+"""The training options, and how each "auto" is settled from the size of the job."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from numbers import Integral, Real
+
+import torch
+
+from guides.catalogue import Choice
+from zoo.errors import DataError
+from zoo.models.program import Program
+from zoo.options import is_positive, require, require_flag
+from zoo.training.member import Member, MemberSpec
+from zoo.tuning.stages import Plan, Rung
+
+# Each runs from the weakest regulariser to the strongest.
+KL_WEIGHTS = (0.01, 0.03, 0.1, 0.3, 1.0)
+DROP_RATES = (0.003, 0.01, 0.03, 0.08, 0.2, 0.4)
+PRIOR_SCALES = (5.0, 2.5, 1.2, 0.6)
+BALANCE = 0.5
+# Where nothing is tuned. At 1, either would prune most hidden units on a small table.
+UNTUNED_KL_WEIGHT, UNTUNED_PRIOR_SCALE = 0.2, 3.0
+MOST_KL_PER_LABEL = 4.0
+"""The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
+
+FEWEST_ROWS_TO_HOLD_OUT = 30
+FEWEST_STEPS_TO_TUNE = 500
+FEWEST_STEPS_TO_COMPILE = 5000
+FEWEST_STEPS_TO_TRACE = 200
+# Compiling halves the step of a large model, which repays it in fewer steps.
+FEWEST_HEAVY_STEPS, LEAST_WORK_TO_COMPILE = 1000, 2e9
+
+
+@dataclass(frozen=True)
+class Options:
+    """The arguments of `zoo.fit` that concern training, as the user gave them."""
+
+    steps: int | None
+    batch_size: int | None
+    lr: float | None
+    kl_weight: float | str
+    members: int | str
+    validation: float | str
+    seed: int
+    device: str | torch.device
+    compile: bool | str
+
+    def __post_init__(self) -> None:
+        for name, unset, whole in (
+            ("steps", None, True),
+            ("batch_size", None, True),
+            ("lr", None, False),
+            ("kl_weight", "auto", False),
+            ("members", "auto", True),
+        ):
+            value = getattr(self, name)
+            valid = value == unset or is_positive(value, whole)
+            require(name, value, valid, f"a positive{' whole' * whole} number or {unset!r}")
+        share, seed = self.validation, self.seed
+        valid = share == "auto" or (isinstance(share, Real) and 0 <= float(share) < 1)
+        require("validation", share, valid, "a share of the rows from 0 to below 1, or 'auto'")
+        require(
+            "seed",
+            seed,
+            isinstance(seed, Integral) and 0 <= seed < 2**63,
+            "a whole number from 0 up",
+        )
+        require_flag("compile", self.compile, "auto")
+
+    def where(self) -> torch.device:
+        try:
+            return torch.zeros((), device="cpu" if self.device == "auto" else self.device).device
+        except (RuntimeError, AssertionError, TypeError) as error:
+            raise DataError(f"The device {self.device!r} cannot be used here: {error}") from error
+
+    def member_count(self, spec: MemberSpec, first: Member) -> int:
+        """Several only where a member is cheap: a small dense network under a cheap guide."""
+        if not isinstance(self.members, str):
+            return int(self.members)
+        model, weights = first.model, first.model.priors.size
+        if usual := model.defaults().members:
+            return usual
+        shapes = [site.shape for site in model.priors.sites]
+        cheap = spec.choice.entry.parameters(shapes) <= min(2 * weights, 200_000)
+        return (
+            4 if cheap and _is_deep(model) and model.network.vectorised and not model.latent else 1
+        )
+
+    def rows_per_step(self, model: Program) -> int:
+        if self.batch_size is None:
+            return model.defaults().batch_size
+        return min(int(self.batch_size), model.layout.rows)
+
+    def plan(self, spec: MemberSpec, members: Sequence[Member]) -> Plan:
+        first = members[0]
+        rows, model = spec.layout.rows, first.model
+        defaults = model.defaults()
+        held_out = self._held_out(rows) if defaults.holds_out or self.validation != "auto" else 0
+        epoch = rows / self.rows_per_step(model)
+        if defaults.stage:
+            stage: float = defaults.stage
+        elif model.layout.image:
+            stage = min(max(15 * epoch, 500), 6000)
+        elif model.network.vectorised:
+            # The cheaper a step, the more of them a stage may take.
+            stage = min(max(150 * epoch, 600), max(3000, 20_000_000 / _size(members)), 12_000)
+        else:
+            stage = min(max(4 * epoch, 300), 2000)
+        tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
+        start, ladders = {}, []
+        if defaults.kl_weights and spec.choice.entry.has_density:
+            deep_decoder = model.latent and _is_deep(model)
+            start["kl_weight"] = defaults.kl_weights[0 if deep_decoder else -1]
+        elif _is_deep(model) and spec.choice.entry.has_density:
+            start["kl_weight"] = min(UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / _crowding(model))
+        elif _is_deep(model) and spec.recipe.open_prior:
+            start["prior_scale"] = max(UNTUNED_PRIOR_SCALE, _widest_prior(model))
+        if not isinstance(self.kl_weight, str):
+            start["kl_weight"] = float(self.kl_weight)
+        for first_rung, *others in self._ladders(spec, first) if tuned else ():
+            start |= first_rung
+            ladders += [others] if others else []
+        steps = None if self.steps is None else int(self.steps)
+        lr = float(self.lr or model.network.learning_rate)
+        return Plan(start, ladders, int(stage), steps, lr, held_out, defaults.doublings)
+
+    def _held_out(self, rows: int) -> int:
+        if isinstance(self.validation, str):
+            return 0 if rows < FEWEST_ROWS_TO_HOLD_OUT else min(rows // 5, 500 + rows // 25, 2000)
+        return 0 if not self.validation else min(max(1, round(self.validation * rows)), rows - 1)
+
+    def _ladders(self, spec: MemberSpec, first: Member) -> Iterator[list[Rung]]:
+        """Only what the user left open is tuned. The plain ELBO keeps its own gradient."""
+        choice, hyperparameters = spec.choice, first.hyperparameters()
+
+        def balanced(rung: Rung, amount: float) -> Rung:
+            return rung | {"balance": amount} if "balance" in hyperparameters else rung
+
+        if choice.entry.has_density and self.kl_weight == "auto":
+            weights = first.model.defaults().kl_weights or KL_WEIGHTS
+            yield [balanced({"kl_weight": w}, BALANCE * (w < 1)) for w in weights]
+        if "p" in hyperparameters and "p" not in choice.options and first.shared.masked_axes:
+            yield [balanced({"p": p}, BALANCE) for p in DROP_RATES]
+        if not choice.entry.has_density and spec.recipe.open_prior:
+            widest = _widest_prior(first.model)
+            scales = (widest, *PRIOR_SCALES) if widest > 2 * PRIOR_SCALES[0] else PRIOR_SCALES
+            yield [{"prior_scale": scale} for scale in scales]
+
+    def path(self, plan: Plan, members: Sequence[Member]) -> str:
+        """Depends on the size of the job alone, never on the clock or the cache."""
+        steps = plan.usual_steps
+        heavy = steps >= FEWEST_HEAVY_STEPS and steps * _size(members) >= LEAST_WORK_TO_COMPILE
+        repaid = heavy or steps >= FEWEST_STEPS_TO_COMPILE
+        if repaid if self.compile == "auto" else self.compile:
+            return "compiled"
+        return "traced" if steps * len(members) >= FEWEST_STEPS_TO_TRACE else "eager"
+
+
+def _size(members: Sequence[Member]) -> int:
+    return len(members) * sum(parameter.numel() for parameter in members[0].parameters())
+
+
+def _crowding(model: Program) -> float:
+    """The weights that the prior pulls to zero for each label, or one if there are numbers.
+
+    A label holds few nats, so with many weights to each the best objective is a constant guess.
+    """
+    layout, sites = model.layout, model.priors.sites
+    weights = sum(math.prod(site.shape) for site in sites if site.centre is None)
+    return max(1.0, weights / (layout.rows * len(layout.classes))) if all(layout.classes) else 1.0
+
+
+def _widest_prior(model: Program) -> float:
+    """The scale that keeps a convolutional or user's network from collapsing to zero."""
+    return 1.0 if model.network.vectorised else round(math.sqrt(_crowding(model)), 1)
+
+
+def _is_deep(model: Program) -> bool:
+    return len(model.priors.sites) > 2
+
+
+def wants_few_weights(choice: Choice) -> bool:
+    """Whether the guide costs so much per weight that a default network should be small."""
+    return choice.entry.per_weight(10_000, 1) > 50

@@ -1,0 +1,169 @@
+"""Scoring members on rows that they have not seen, and correcting their confidence there."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from zoo.predictive.posterior import PosteriorPredictive
+from zoo.training.member import Member
+
+_DRAWS = 48
+_EVIDENCE_NEEDED = 2.0
+"""Nats over all held-out rows that a correction must gain, or the column is left alone."""
+_DRIFT = 0.9
+"""Noise that the last stage changes by less than this factor is as it was scored."""
+
+
+class Fold(NamedTuple):
+    """Some members, and rows that none of them has trained on."""
+
+    members: Sequence[Member]
+    x: Tensor
+    y: Tensor
+
+
+class Correction(NamedTuple):
+    """See `Family.adjustable`. Each has an entry per column."""
+
+    widen: Tensor
+    extra: Tensor
+
+    @classmethod
+    def none(cls, like: Tensor) -> "Correction":
+        return cls(torch.ones_like(like), torch.zeros_like(like))
+
+    @property
+    def changes_anything(self) -> bool:
+        return bool(((self.widen != 1) | (self.extra != 0)).any())
+
+    def scaled(self, factors: Tensor) -> "Correction":
+        return Correction(factors * self.widen, factors * self.extra)
+
+    def apply(self, members: Sequence[Member]) -> None:
+        for member in members:
+            member.model.likelihood.recalibrate(*self)
+
+
+def quick_posterior(members: Sequence[Member]) -> PosteriorPredictive:
+    """Few enough draws to score after every stage."""
+    model = members[0].model
+    draws = _DRAWS if model.network.vectorised and not model.latent else 4 if model.latent else 8
+    count = None if members[0].is_certain else max(draws, len(members))
+    return PosteriorPredictive(members, count, samples=16)
+
+
+def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
+    """The correction that maximises held-out density, and each row's score under it.
+
+    The score is the log density, averaged for numbers with that of a Normal of constant variance
+    around the mean. Density alone rewards explaining hard rows away as noise.
+
+    The members are left uncorrected. A model with latents is scored as it is.
+    """
+    none = Correction.none(folds[0].y[0])
+    model = folds[0].members[0].model
+    if model.latent or not model.likelihood.adjustable.any():
+        return none, torch.cat([quick_posterior(members).log_prob(x, y) for members, x, y in folds])
+    members = [member for fold in folds for member in fold.members]
+    mixtures = [(quick_posterior(members).mixture(x), y) for members, x, y in folds]
+
+    def cells(correction: Correction) -> Tensor:
+        correction.apply(members)
+        return torch.cat([mixture.cell_log_prob(y) for mixture, y in mixtures])
+
+    with torch.no_grad():
+        before = cells(none).sum(0)
+        errors = torch.cat([mixture.moments()[0] - y for mixture, y in mixtures])
+        # The added noise is sought in units of the typical error, which is at most the spread.
+        unit = errors.abs().nanmedian(0).values.nan_to_num(0.0).clamp(max=1.0)
+    free = torch.stack([none.extra, none.extra + 0.5]).requires_grad_()
+    optimiser = torch.optim.LBFGS([free], max_iter=12, line_search_fn="strong_wolfe")
+
+    def proposal() -> Correction:
+        return Correction(free[0].clamp(-3, 4).exp(), unit * free[1].square())
+
+    def objective() -> Tensor:
+        # A weak prior keeps a few perfectly classified rows from sharpening without end.
+        value = (2 * free[0].square().sum() - cells(proposal()).sum()) / len(errors)
+        (free.grad,) = torch.autograd.grad(value, free)
+        return value.detach()
+
+    with torch.enable_grad():
+        optimiser.step(objective)
+    with torch.no_grad():
+        helps = cells(proposal()).sum(0) - before > _EVIDENCE_NEEDED
+        helps &= model.likelihood.adjustable.to(helps.device)
+        found = Correction(
+            *(torch.where(helps, *both) for both in zip(proposal(), none, strict=True))
+        )
+        found.apply(members)
+        scores = torch.cat([mixture.log_prob(y) for mixture, y in mixtures])
+    none.apply(members)
+    squares = errors[:, torch.tensor(model.layout.classes) == 0].square()
+    variance = squares.nanmean(0) + 1e-12
+    constant = -(variance.log() + squares / variance).nansum(1) / 2
+    return found, (scores + constant) / 2 if squares.numel() else scores
+
+
+@torch.no_grad()
+def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.0) -> Correction:
+    """The correction, with the noise narrowed where it would be too wide in use.
+
+    The best Normal density for heavy-tailed errors has a 90% interval that covers too much. And
+    noise that had to be widened stands in for errors of the weights. If these members have only
+    the share `strength` of the finished fit's rows and members, those errors will be smaller.
+    """
+    members = [member for fold in folds for member in fold.members]
+    model, y = members[0].model, torch.cat([fold.y for fold in folds])
+    if model.latent or all(model.layout.classes):
+        return correction
+    outputs = [(quick_posterior(members).mixture(x), y) for members, x, y in folds]
+    rows = (~y.isnan()).sum(0).clamp(min=1)
+    adjustable = model.likelihood.adjustable.to(y.device)
+    error, excess = 0.3 / rows.sqrt(), torch.zeros_like(adjustable)
+    mean, epistemic_var, before = torch.cat([mixture.moments() for mixture, _ in outputs], 1)
+    for _ in range(10):
+        correction.apply(members)
+        # Fresh copies, since a mixture keeps the distributions that it has made.
+        covered = torch.cat([replace(mixture).covers(y, 0.9) for mixture, y in outputs]).sum(0)
+        # Narrowing starts two standard errors above the level, and goes on until within one.
+        excess = adjustable & (covered / rows > 0.9 + torch.where(excess, error, 2 * error))
+        if not excess.any():
+            break
+        correction = correction.scaled(torch.where(excess, 0.95, 1.0))
+    after = torch.cat([mixture.moments()[2] for mixture, _ in outputs])
+    Correction.none(y[0]).apply(members)
+    widened = ((after / before).median(0).values > 1) & (y.new_tensor(model.layout.classes) == 0)
+    # The share of the error that members' doubt explains. A squared Normal has median 0.455.
+    share = (
+        (0.455 * (epistemic_var / (mean - y).square()).nanmedian(0).values)
+        .nan_to_num()
+        .clamp(max=1)
+    )
+    return correction.scaled(torch.where(widened, strength ** (0.8 * share), 1.0))
+
+
+@torch.no_grad()
+def noise_of(folds: Sequence[Fold], correction: Correction) -> Tensor:
+    """The corrected noise's deviation on the folds' rows: (rows, columns)."""
+    parts = []
+    for members, x, y in folds:
+        correction.apply(members)
+        parts.append(quick_posterior(members).over_rows(lambda own, _: own.moments()[2], x))
+        Correction.none(y[0]).apply(members)
+    return torch.cat(parts).sqrt()
+
+
+def carried(folds: Sequence[Fold], correction: Correction, before: Tensor) -> Correction:
+    """The correction for members that have trained on since it gave the noise `before`.
+
+    If their own noise has grown since, it holds some of what the correction would add again.
+    """
+    none = Correction.none(folds[0].y[0])
+    after, own = noise_of(folds, correction), noise_of(folds, none)
+    factors = torch.maximum(*((wanted / after).median(0).values for wanted in (before, own)))
+    numbers = factors.new_tensor(folds[0].members[0].model.layout.classes) == 0
+    return correction.scaled(torch.where(numbers & (factors < _DRIFT), factors, 1.0))

@@ -1,0 +1,86 @@
+"""Tuning for sequences: the end of each is held out, and scored by simulating it.
+
+Windows overlap, so a random fold of them would hold nothing that training had not seen.
+"""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from zoo.models.windows import spans
+from zoo.predictive.simulation import Simulation, Stretch
+from zoo.training.loop import TrainingLoop
+from zoo.tuning.checkpoint import Checkpoint, Trial
+from zoo.tuning.recalibration import Correction, Fold
+from zoo.tuning.stages import Plan, Result, Tuner
+
+_COVERAGE = 0.85
+"""Noise is widened until 90% intervals cover this much. A tail is short and its errors are alike,
+and the finished fit has seen more, so a smaller shortfall is no evidence."""
+_WIDENINGS = 25
+
+
+class TailTuner(Tuner):
+    def __init__(
+        self, x: Tensor, y: Tensor, run: TrainingLoop, plan: Plan, checkpoint: Checkpoint | None
+    ) -> None:
+        """x and y are the sequences end to end, from which the run's windows were cut."""
+        super().__init__(run, replace(plan, held_out=0), checkpoint)
+        model = run.members[0].model
+        lags, lengths = model.lags, list(model.layout.lengths)
+        self._stretches, tails, kept = [], [], []
+        for controls, outcomes in zip(x.split(lengths), y.split(lengths), strict=True):
+            length = len(outcomes)
+            first = max(length - round(length * plan.held_out / len(y)), lags + 1)
+            kept.append(spans(length, lags, model.overlap)[1] <= first)
+            if first < length:
+                self._stretches.append(Stretch.after(controls, outcomes, first, lags))
+                tails.append(outcomes[first:])
+        self._none = Correction.none(run.y[0, 0])
+        if tails and not torch.cat(tails).isnan().all():
+            self._y = torch.cat(tails).to(run.y.device)
+            self.folds = [Fold(run.members, torch.arange(len(self._y)), self._y)]
+            run.loader.train_on([torch.cat(kept).nonzero()[:, 0]] * len(run.members))
+
+    def score(self, steps: int) -> Trial:
+        if not self.folds:
+            return Trial(self.run.snapshot(), self._none, super().score(steps).scores)
+        members = self.run.updated()
+
+        def scored() -> list[Tensor]:
+            simulation = Simulation(members, self._stretches, 4 * len(members))
+            correction = self._widened(simulation)
+            correction.apply(members)
+            scores = simulation.log_prob(simulation.steps, self._y)
+            self._none.apply(members)
+            return [values.cpu() for values in (scores, *correction)]
+
+        scores, *correction = (values.to(self._y.device) for values in self.run.ranks.first(scored))
+        return Trial(self.run.snapshot(), Correction(*correction), scores)
+
+    @torch.no_grad()
+    def _widened(self, simulation: Simulation) -> Correction:
+        """The least widening of each column's noise under which intervals cover the tails."""
+        steps, y, widen = simulation.steps, self._y, self._none.widen
+        needed = _COVERAGE * (~y.isnan()).sum(0)
+        for _ in range(_WIDENINGS):
+            Correction(widen, self._none.extra).apply(simulation.members)
+            covered = simulation.over_rows(lambda m, own: m.covers(y[own], 0.9), steps).sum(0)
+            short = (covered < needed) & simulation.members[0].model.likelihood.adjustable.to(
+                y.device
+            )
+            if not short.any():
+                break
+            widen = torch.where(short, 1.15 * widen, widen)
+        self._none.apply(simulation.members)
+        return Correction(widen, self._none.extra)
+
+    def assess(self, best: Trial) -> Result:
+        """The evidence is from before any widening, which would pass by construction."""
+        self.run.restore(best.snapshot)
+        if not self.folds:
+            return Result(None, self._none, self.last_gain)
+        simulation = Simulation(self.run.updated(), self._stretches)
+        correction = self._widened(simulation)
+        return Result(simulation.evidence(self._y), correction, self.last_gain)
