@@ -73,14 +73,14 @@ def ours(
     recipe: Any, guide: str, data: Any, y: Any, members: int = 1, path: str = "compiled"
 ) -> Trainer:
     """The training loop of `zoo.fit`, with its shuffling, noise, history and divergence checks."""
-    _, layout, x, y = columns.describe(
+    _, layout, rows, *_ = columns.describe(
         recipe, data, y, target=None, drop=(), types=None, standardize=True
     )
     with isolated(0):
         pairs = MemberSpec(recipe.settle(layout), layout, Choice.of(guide), False).build(
             range(members)
         )
-    run = TrainingLoop(pairs, x, y, batch_size=peers.BATCH, path=path, seed=0)
+    run = TrainingLoop(pairs, rows, batch_size=peers.BATCH, path=path, seed=0)
     assert run.path == path
     return lambda steps: run.advance(torch.full((steps,), 1e-3))
 

@@ -1,5 +1,6 @@
-"""The frame that this package's own guides share."""
+"""What a guide says about itself, and the frame that this package's own guides share."""
 
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -8,11 +9,53 @@ from pyro.distributions import Distribution
 from pyro.infer.autoguide import AutoGuide
 from torch import Tensor
 
-from guides.effects import RowNoise
+from guides.effects import GaussianNoise, RowNoise
 from guides.sites import Program, Site, split
 
 
-class SiteGuide(AutoGuide):
+class GlobalGuide:
+    """The usual answers of a guide over global sites. `zoo.contracts.Guide` explains each."""
+
+    chain: Any = None
+
+    @property
+    def is_point(self) -> bool:
+        return False
+
+    @property
+    def has_density(self) -> bool:
+        return not self.is_point
+
+    @property
+    def _guide(self) -> Any:
+        return self
+
+    def sample_globals(self, *args: Any) -> Any:
+        return self._guide(*args)
+
+    def mean_weights(self, *args: Any) -> dict[str, Tensor] | None:
+        try:
+            return self._guide.median(*args)
+        except (AttributeError, NotImplementedError):
+            return None
+
+    def hyperparameters(self) -> dict[str, Tensor]:
+        return {}
+
+    def caveat(self) -> str | None:
+        return None
+
+    def gaussian_noise(self, site: str) -> GaussianNoise | None:
+        return None
+
+    def linearised_at(self) -> dict[str, Tensor] | None:
+        return None
+
+    def set_curvature(self, fisher: Callable[..., Tensor], priors: Mapping[str, Any]) -> None:
+        pass
+
+
+class SiteGuide(GlobalGuide, AutoGuide):
     """An AutoGuide with one independent factor per site, followed by the model's encoder."""
 
     def __init__(self, model: Program, **options: Any) -> None:
@@ -22,6 +65,10 @@ class SiteGuide(AutoGuide):
     def factor(self, name: str, site: Site) -> tuple[Distribution, RowNoise | None]:
         """The site's distribution, and its noise per row if it has any."""
         raise NotImplementedError
+
+    def gaussian_noise(self, site: str) -> GaussianNoise | None:
+        noise = self.factor(site, self.prototype_trace.nodes[site])[1]
+        return noise if isinstance(noise, GaussianNoise) else None
 
     def sample_globals(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         if self.prototype_trace is None:

@@ -17,6 +17,7 @@ from guides.base import SiteGuide
 from guides.block import BlockNormal
 from guides.dropout import BernoulliDropout
 from guides.flow import NarrowIAF
+from guides.foreign import WithEncoder
 from guides.laplace import GaussNewtonLaplace
 from guides.mean_field import MeanFieldNormal
 from guides.sites import Amortised, Program, init_like_network
@@ -83,19 +84,6 @@ def describe(name: str) -> str:
     return Choice.of(name).entry.summary
 
 
-class WithEncoder(PyroModule):
-    """Any guide over a model's shared sites, followed by the model's encoder."""
-
-    def __init__(self, shared: Any, local_guide: Program) -> None:
-        super().__init__()
-        self.shared, self._local_guide = shared, local_guide
-
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
-        values = self.shared(*args, **kwargs)
-        self._local_guide(*args, **kwargs)
-        return values
-
-
 @dataclass(frozen=True)
 class Choice:
     """A guide class with the options that the user gave it."""
@@ -151,7 +139,7 @@ class Choice:
         accepted = inspect.signature(self.family).parameters
         options = {key: value for key, value in defaults.items() if key in accepted} | self.options
         if isinstance(model, Amortised) and not issubclass(self.family, SiteGuide):
-            return WithEncoder(self.family(model.global_model, **options), model.local_guide)
+            return WithEncoder(self.family(model.without_rows, **options), model.local_guide)
         return self.family(model, **options)
 
 

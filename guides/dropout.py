@@ -154,6 +154,29 @@ class BernoulliDropout(SiteGuide, AutoDelta):
         weights = DroppedWeights(kept, p, axis - rank, event_dim, rank)
         return weights, _RowMask(kept, p) if axis == 1 else None
 
+    @property
+    def is_point(self) -> bool:
+        return not (self.masked_axes and self.drop_probability > 0)
+
+    @property
+    def has_density(self) -> bool:
+        return False
+
+    def hyperparameters(self) -> dict[str, Tensor]:
+        return {"p": self.drop_probability}
+
+    def caveat(self) -> str | None:
+        if self.masked_axes:
+            return None
+        return (
+            "The network has no hidden units to drop, so the fit has no weight uncertainty. "
+            "Use mean-field, or functools.partial(guides.BernoulliDropout, drop_inputs=True)."
+        )
+
+    def mean_weights(self, *args: Any) -> dict[str, Tensor]:
+        kept = 1 - self.drop_probability
+        return {k: v * kept if k in self.masked_axes else v for k, v in self.median().items()}
+
     @torch.no_grad()
     def median(self, *args: Any, **kwargs: Any) -> dict[str, Tensor]:
         """The kept weights M and the points, which are the medians for p < 1/2."""

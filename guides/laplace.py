@@ -1,42 +1,53 @@
 """The Laplace approximation, with a curvature that is supplied after training."""
 
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoLaplaceApproximation
 from torch import Tensor
+from torch.distributions import biject_to
+
+from guides.base import GlobalGuide
+from guides.sites import Site, is_real
 
 
-class GaussNewtonLaplace(AutoLaplaceApproximation):
-    """A point while it trains, and N(mode, precision⁻¹) once `set_precision` has been called.
+class GaussNewtonLaplace(GlobalGuide, AutoLaplaceApproximation):
+    """A point while it trains, and N(mode, precision⁻¹) once `set_curvature` has been called.
 
     The exact Hessian that Pyro uses is indefinite away from a mode, so the caller supplies a
     Gauss-Newton matrix. That describes the network linearised at the mode (Immer et al. 2021),
     and predictions must go through the linearised network too.
     """
 
-    def set_precision(self, precision: Tensor) -> None:
+    def set_curvature(self, fisher: Callable[..., Tensor], priors: Mapping[str, Any]) -> None:
+        """Each prior counts as the Normal of equal variance, on the unconstrained scale."""
+        precision = fisher(self.loc.detach(), self._by_site)
+        variances = [_variance(priors[name]).detach().flatten() for name in self.mean_weights()]
+        precision.diagonal().add_(1 / torch.cat(variances))
         # With J the reversal, chol(J P J) = L gives the lower factor J L⁻ᵀ J of P⁻¹.
         factor = torch.linalg.cholesky(precision.flip(0, 1))
         identity = torch.eye(len(factor), dtype=factor.dtype, device=factor.device)
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         self.register_buffer("scale_tril", inverse.T.flip(0, 1).to(self.loc).contiguous())
 
-    def clear_precision(self) -> None:
-        self._buffers.pop("scale_tril", None)
-
     @property
-    def has_precision(self) -> bool:
-        return "scale_tril" in self._buffers
+    def is_point(self) -> bool:
+        return "scale_tril" not in self._buffers
 
-    def mode(self, flat: Tensor | None = None) -> dict[str, Tensor]:
-        """The mode, or another vector in its layout, by site name."""
-        unpacked = self._unpack_latent(self.loc if flat is None else flat)
-        return {site["name"]: value for site, value in unpacked}
+    def _by_site(self, flat: Tensor) -> dict[str, Tensor]:
+        unpacked = self._unpack_latent(flat)
+        return {site["name"]: biject_to(site["fn"].support)(value) for site, value in unpacked}
+
+    def mean_weights(self, *args: Any) -> dict[str, Tensor]:
+        return self._by_site(self.loc)
+
+    def linearised_at(self) -> dict[str, Tensor] | None:
+        return None if self.is_point else self.mean_weights()
 
     def get_posterior(self, *args: Any, **kwargs: Any) -> dist.Distribution:
-        if not self.has_precision:
+        if self.is_point:
             return super().get_posterior(*args, **kwargs)
         return dist.MultivariateNormal(self.loc, scale_tril=self.scale_tril, validate_args=False)
 
@@ -44,3 +55,10 @@ class GaussNewtonLaplace(AutoLaplaceApproximation):
         if prefix + "scale_tril" in state:
             self.register_buffer("scale_tril", self.loc.new_empty(2 * self.loc.shape))
         super()._load_from_state_dict(state, prefix, *rest)
+
+
+def _variance(site: Site) -> Tensor:
+    prior = site["fn"]
+    if is_real(site):
+        return prior.variance
+    return biject_to(prior.support).inv(prior.sample((1000,))).var(0)

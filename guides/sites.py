@@ -22,7 +22,7 @@ Site = dict[str, Any]
 class Amortised:
     """A model with per-row latents that brings its own encoder for them."""
 
-    def global_model(self, *args: Any, **kwargs: Any) -> Any:
+    def without_rows(self, *args: Any, **kwargs: Any) -> Any:
         """Sample the sites that all rows share, and nothing else."""
         raise NotImplementedError
 
@@ -34,7 +34,7 @@ class Amortised:
 def split(model: Program) -> tuple[Program, Program]:
     """The part of a model that a guide covers, and the guide for the rest."""
     if isinstance(model, Amortised):
-        return model.global_model, model.local_guide
+        return model.without_rows, model.local_guide
     return model, lambda *args, **kwargs: None
 
 

@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 import pandas as pd
+import pyro
 
 import zoo
 
@@ -45,3 +46,9 @@ def bars(rows=200, seed=0):
     for image, flag, at in zip(images, upright, rng.integers(8, size=rows), strict=True):
         (image.T if flag else image)[at] = 255
     return images, np.where(upright, "upright", "flat")
+
+
+def importance_bound(model, weights, y, beta=1.0):
+    """A VAE's own shortcut to each row's bound."""
+    program = pyro.condition(model.importance_bound, weights)
+    return pyro.poutine.trace(program).get_trace(y[:, :0], y, beta).nodes["y"]["fn"].log_factor

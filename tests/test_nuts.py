@@ -72,7 +72,7 @@ def test_the_export_has_the_real_chains_and_survives_saving(problem, sampled, tm
 @pytest.mark.parametrize("path", ["traced", pytest.param("compiled", marks=pytest.mark.slow)])
 def test_the_potential_has_the_exact_slope(problem, sampled, path):
     mean, covariance = exact(*problem)
-    potential = Potential(sampled._record.members[0], *sampled._record.data, 1.0, path, list)
+    potential = Potential(sampled._record.members[0], sampled._record.data, 1.0, path, list)
     assert potential.path == path
     for point in ([0.0, 0.0], [1.5, -2.0]):
         slope = potential.at(torch.tensor(point))[1]
@@ -86,9 +86,9 @@ def test_chains_that_agree_only_at_the_rows_have_not_mixed():
     for pair in record.members:  # tanh(20x + b) is a step, which b moves within the gap
         pair.guide = type(pair.guide)(pair.model, 200)
         pair.guide.weights[:] = torch.tensor([20, 0, 1, 0]) + 0.1 * torch.randn(200, 4)
-    assert mixed(record.members, record.data[0]).passed
+    assert mixed(record.members, record.data).passed
     record.members[0].guide.weights[:, 1] += 3
-    assert mixed(record.members, record.data[0]).passed is False
+    assert mixed(record.members, record.data).passed is False
 
 
 def test_the_noise_is_sampled_too():

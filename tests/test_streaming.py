@@ -76,7 +76,7 @@ def test_the_schema_has_what_the_sample_missed(described, tmp_path, target):
     assert facts(rows.schema.inputs) == facts(schema.inputs)
     assert facts(rows.schema.outcomes) == facts(schema.outcomes)
     assert (rows.layout.rows, rows.layout.gaps) == (ROWS, layout.gaps)
-    assert len(rows.x) == 200 and rows.scratch.rows == ROWS - 200
+    assert len(rows.rows) == 200 and rows.scratch.rows == ROWS - 200
 
 
 def test_a_rare_grey_level_gap_and_label_are_found_in_images(described, tmp_path):
@@ -91,14 +91,14 @@ def test_a_pass_holds_each_training_row_once_and_mixes_a_sorted_file(described, 
     numbers = np.arange(ROWS, dtype=float)
     table = mapped(np.c_[numbers, numbers], tmp_path)
     rows = described(zoo.BNN(likelihood="normal"), table, target=1, standardize=False)
-    feed = ScratchLoader(rows.x, rows.y, 39, torch.Generator(), Ranks(), rows.scratch)
+    feed = ScratchLoader(rows.rows, 39, torch.Generator(), Ranks(), rows.scratch)
     feed.train_on([torch.arange(101, 200)] * 2)
     passes = []
     for _ in range(2):
-        batches = [(x[own[1], 0], y[own[1], 0]) for x, y, own in feed.take(100)]
+        batches = [(x[own[1], 0], y[own[1], 0]) for own, x, y in feed.take(100)]
         x, y = (torch.stack(part) for part in zip(*batches, strict=True))
         assert torch.equal(x, y)
-        assert sorted([*x.flatten().tolist(), *rows.x[:101, 0].tolist()]) == numbers.tolist()
+        assert sorted([*x.flatten().tolist(), *rows.rows.x[:101, 0].tolist()]) == numbers.tolist()
         assert x.std(1).min() > 0.6 * numbers.std()
         passes.append(x)
     assert not torch.equal(*passes) and feed.counts == [3900, 3900]

@@ -12,8 +12,14 @@ if TYPE_CHECKING:
     from zoo.data import read
     from zoo.diagnostics import Diagnosis
     from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
+    from zoo.results.conditional import ConditionalImageFit
+    from zoo.results.fit import Fit
+    from zoo.results.latent import LatentFit
     from zoo.results.loading import load
     from zoo.results.prediction import Prediction
+    from zoo.results.relevance import GPLVMFit
+    from zoo.results.sequence import SequenceFit
+    from zoo.results.supervised import OutcomeFit
     from zoo.svi import SVI
 
 __all__ = [
@@ -21,12 +27,18 @@ __all__ = [
     "GPLVM",
     "SVI",
     "VAE",
+    "ConditionalImageFit",
     "DataError",
     "DeepGP",
     "Diagnosis",
+    "Fit",
+    "GPLVMFit",
+    "LatentFit",
     "Notice",
+    "OutcomeFit",
     "Prediction",
     "RecurrentGP",
+    "SequenceFit",
     "TrainingError",
     "compare",
     "datasets",
@@ -45,6 +57,12 @@ _HOMES = {
     "DeepGP": "models",
     "Diagnosis": "diagnostics",
     "Prediction": "results.prediction",
+    "ConditionalImageFit": "results.conditional",
+    "Fit": "results.fit",
+    "GPLVMFit": "results.relevance",
+    "LatentFit": "results.latent",
+    "OutcomeFit": "results.supervised",
+    "SequenceFit": "results.sequence",
     "compare": "api.comparing",
     "fit": "api.fitting",
     "load": "results.loading",

@@ -1,12 +1,66 @@
-"""Contracts."""
+"""The rows that pass through a fit, and all that the engine asks of a model, guide and likelihood.
 
-from dataclasses import dataclass
+`Program`, `guides.base.GlobalGuide` and `Family` are base classes with a default for nearly all.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
 
-ROWS = "rows"
-"""The name of the plate over rows. Sites inside it are per row, and all others are global."""
+ROWS, OUTCOME = "rows", "y"
+"""The plate over rows, outside which sites are global, and the site of the modelled columns."""
+Weights = dict[str, Tensor]
+
+
+@dataclass(frozen=True, eq=False)
+class Batch:
+    """Whatever belongs to some rows, with the rows on the first axis of each field.
+
+    The engine cuts, moves, streams and saves the fields without knowing which there are.
+    """
+
+    x: Tensor
+    """(rows, *inputs), or (rows, 0) if there are none."""
+    y: Tensor
+    """(rows, columns), with NaN for gaps. It has no columns if the outcomes are to be predicted."""
+
+    def run(self, program: Callable[..., Any]) -> Any:
+        """The one place where rows meet a model or a guide."""
+        return program(self.x, self.y if self.y.shape[-1] else None)
+
+    @classmethod
+    def of_inputs(cls, x: Tensor) -> Self:
+        return cls(x, x.new_zeros(len(x), 0, dtype=torch.float32))
+
+    def unobserved(self) -> Self:
+        return replace(self, y=self.y[..., :0])
+
+    def fields(self) -> dict[str, Tensor]:
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+    def holding(self, values: Iterable[Tensor]) -> Self:
+        """A batch with the same fields, and these values for them."""
+        return replace(self, **dict(zip(self.fields(), values, strict=True)))
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        return self.holding(map(change, self.fields().values()))
+
+    def to(self, device: Any) -> Self:
+        return self.map(lambda value: value.to(device))
+
+    def __len__(self) -> int:
+        return len(self.x)
+
+    def __getitem__(self, rows: Any) -> Self:
+        return self.map(lambda value: value[rows])
+
+    @staticmethod
+    def cat(parts: Sequence["Batch"]) -> "Batch":
+        fields = zip(*(part.fields().values() for part in parts), strict=True)
+        return parts[0].holding(map(torch.cat, fields))
 
 
 @dataclass(frozen=True)
@@ -16,8 +70,8 @@ class Layout:
     rows: int
     inputs: tuple[int, ...] | None
     """The shape of a row's inputs. None for a latent model of all the data."""
-    families: tuple[str, ...]
-    """The likelihood of each modelled column."""
+    families: tuple[Any, ...]
+    """The likelihood of each modelled column: a name, or a `Family` class."""
     classes: tuple[int, ...]
     """Each modelled column's number of classes, or zero."""
     units: tuple[float, ...]
@@ -39,25 +93,182 @@ class Layout:
         """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""
         return self.image is None or self.families[0] == "bernoulli" if noise is None else noise
 
-    def example(self) -> tuple[Tensor, Tensor]:
-        """Two rows of the right shape and type, for a guide's first call."""
+    def example(self) -> Batch:
+        """Two rows of the right shape and type."""
         dtype = torch.long if self.integer_inputs else torch.float32
         x = torch.zeros(2, *self.inputs or (0,), dtype=dtype)
-        return x, torch.ones(2, len(self.families))
+        return Batch(x, torch.ones(2, len(self.families)))
 
 
 @dataclass(frozen=True)
 class TrainingDefaults:
     """How a model is best trained where the user does not say. None leaves it to the usual rule."""
 
+    lr: float = 0.02
+    init_scale: float = 0.01
+    """The standard deviation that a Normal guide starts with."""
     batch_size: int = 128
-    members: int | None = None
+    members: int | None = 1
     stage: int | None = None
     """Steps in the first stage."""
     doublings: int = 3
     """The most further stages, each twice as long as the last."""
-    kl_weights: tuple[float, ...] | None = None
+    kl_weights: tuple[float, ...] | None = (1.0,)
     """To be tried under a guide with a density, weakest first. A single one is not tuned."""
     holds_out: bool = True
     warms_up: bool = True
     """Whether the KL weights rise from zero over the first steps."""
+    weights_per_label: float = 1.0
+
+
+class Sites(NamedTuple):
+    """What a model's `forward` samples."""
+
+    shapes: dict[str, torch.Size]
+    """Of the global sites."""
+    size: int
+    """How many numbers those hold."""
+    spans: dict[str, slice]
+    """Where each of a row's latents lies in their flat vector z. The first sampled comes last."""
+    latent: int
+    """The size of z."""
+    top: int
+    """The size of its last part, which is the latent that users see."""
+
+
+class Decoded(NamedTuple):
+    """What `forward` does for some rows, given the global sites."""
+
+    f: Tensor
+    """The likelihood's arguments: (rows, width)."""
+    z: Tensor
+    log_prior: Tensor
+    """Of z: (rows,)."""
+    scale: Tensor | float
+    """What each row's outcome counts for, with its mask."""
+
+
+class Model(Protocol):
+    """A Pyro program `model(x, y)`. Its meaning is that of this call, and of nothing else.
+
+    It samples `y` from `likelihood(f)` in the plate over rows, and runs without y too.
+    """
+
+    layout: Layout
+    likelihood: Any
+    sites: Sites
+    device: torch.device
+    vectorised: bool
+    """Whether it is cheap enough to run over hundreds of weight draws at once."""
+    has_paths: bool
+    """Whether it is still a random function given its global sites, as a sparse GP is."""
+    noise_size: int
+    """How many standard Normal numbers make one draw of z."""
+    beta: float
+    """The scale that it puts on each row's latents, which the history reports apart."""
+    importance_samples: int
+    """Above one, training maximises the importance-weighted bound."""
+    encodes_gaps: bool
+    """Whether `propose` is close to the posterior of a row with gaps, as it is of a whole one."""
+
+    def __call__(self, x: Tensor, y: Tensor | None = None) -> Any: ...
+    def decode(self, weights: Weights, rows: Batch, z: Any = None, noise: Any = None) -> Decoded:
+        """Run at these weights, with latents from z, or made from `noise` where z has none."""
+
+    def propose(self, rows: Batch, noise: Tensor) -> tuple[Tensor, Tensor]:
+        """z (rows, samples, latent) from its encoder, and log q(z), for noise (·, samples, ·)."""
+
+    def draw_paths(self, count: int, mean: bool = False) -> Weights:
+        """Joined to draws of the sites, these make each one whole function, or the mean one."""
+
+    def defaults(self) -> TrainingDefaults: ...
+    def hyperparameters(self) -> dict[str, Tensor]:
+        """Buffers that may be tuned, by the name of their option."""
+
+    def learned(self) -> dict[str, Any]:
+        """The options that training settled, in the user's units."""
+
+    def relevance(self) -> Tensor | None:
+        """How much each dimension of z matters, if the model says."""
+
+    def as_rows(self, data: Batch) -> Batch:
+        """The training data as the rows that batches are drawn from."""
+
+    def augment(self, rows: Batch) -> Batch: ...
+    def prepare(self, member: int) -> None:
+        """Get ready to be this member, with a start of its own and a step that changes no state."""
+
+    def start_from(self, rows: Batch) -> None:
+        """Set the constants and starting values that come from the training rows."""
+
+    def refresh(self, mean_weights: Callable[[], Weights], rows: Batch) -> None:
+        """Recompute the statistics that depend on the trained weights."""
+
+    # Shortcuts. Each gives what the call gives, sooner, and is None unless the model declares it.
+    outputs: Callable[[Weights, Tensor], Tensor] | None
+    """f, for a model without latents."""
+    moments: Callable[["Guide"], tuple[Callable[[Weights, Tensor], Tensor], int]] | None
+    """A function for f's means, then variances, and how many Normals it takes as `noise`."""
+    importance_bound: Callable[..., Tensor] | None
+    """A program whose factor is each row's importance-weighted bound. It returns their KLs."""
+    simulate: Callable[..., Tensor] | None
+    """Free runs (draws, steps, 1 + 2·pairs, columns) through windows, the first without noise."""
+
+
+class Guide(Protocol):
+    """The part of a guide that covers the global sites. Any Pyro guide is adapted to it."""
+
+    chain: Any
+    """A sampler's own draws, or None."""
+
+    @property
+    def is_point(self) -> bool: ...
+    @property
+    def has_density(self) -> bool: ...
+    def sample_globals(self, *args: Any) -> Any: ...
+    def mean_weights(self, *args: Any) -> Weights | None:
+        """None if there is no formula."""
+
+    def hyperparameters(self) -> dict[str, Tensor]: ...
+    def caveat(self) -> str | None:
+        """What the user should be told about this guide on this model."""
+
+    def gaussian_noise(self, site: str) -> Any:
+        """The site's `GaussianNoise`, if it can be integrated out."""
+
+    def linearised_at(self) -> Weights | None:
+        """The weights at which predictions must linearise the model, if any."""
+
+    def set_curvature(self, fisher: Callable[..., Tensor], priors: Mapping[str, Any]) -> None:
+        """Called after training. `fisher(point, unflatten)` is the likelihood's curvature."""
+
+
+class Family(Protocol):
+    """The likelihood of some columns, made as `Family(columns, classes, noise)`."""
+
+    width: int
+    """The model's outputs for each column."""
+    discrete: bool
+    expects: str
+    """Its support, in words."""
+    filler: float
+    """A value in the support, which stands in for a gap before it is masked."""
+    adjustable: bool
+    """Whether it applies recalibration's `widen` and `extra`."""
+
+    def __call__(self, f: Tensor) -> Any:
+        """The distribution (..., columns), with a mean and variance, for (..., columns, width)."""
+
+    def log_prob(self, cells: Any, y: Tensor) -> Tensor: ...
+    def cdf(self, cells: Any, y: Tensor) -> Tensor:
+        """P(Y ≤ y) under a distribution that this family made. NaN for classes."""
+
+    def rules_out(self, y: Tensor) -> Tensor:
+        """Which values lie outside the support. A gap does not."""
+
+    def unit(self, values: Any) -> float | None:
+        """What to divide a column by, with no shift, if standardising it would break the family."""
+
+    def start_from(self, y: Tensor) -> None: ...
+    def features(self, y: Tensor) -> Tensor:
+        """The values as an encoder should see them: (..., features)."""

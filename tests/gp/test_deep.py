@@ -140,11 +140,11 @@ def test_a_restored_state_predicts_as_it_did():
     x, y = line(40)
     result = brief(zoo.DeepGP(inducing=8), "auto", x, y, steps=1)
     run = TrainingLoop(
-        result._record.members, *result._record.data, batch_size=20, path="eager", seed=0
+        result._record.members, result._record.data, batch_size=20, path="eager", seed=0
     )
 
     def predictions():
-        mixture = PosteriorPredictive(run.updated(), 8).mixture(run.x)
+        mixture = PosteriorPredictive(run.updated(), 8).mixture(run.data)
         return torch.cat([mixture.moments(), mixture.functions()])
 
     first, snapshot = predictions(), run.snapshot()

@@ -13,7 +13,9 @@ from torch import nn
 
 import guides
 from guides.dropout import DroppedWeights
-from zoo.training.objective import terms
+from zoo.contracts import Batch
+from zoo.models.handlers import traced
+from zoo.training.objective import global_kl, replayed
 
 
 class Net(PyroModule):
@@ -80,6 +82,12 @@ def test_bad_dropout_options_are_named(options, message):
         guides.BernoulliDropout(plated, **options)()
 
 
+def kl_of(model, guide):
+    rows = Batch(torch.zeros(7, 1), torch.zeros(7, 1))
+    q = traced(guide, rows)
+    return global_kl(q, traced(replayed(model, q), rows))
+
+
 @pytest.mark.parametrize(
     ("prior", "expected"),
     [
@@ -92,8 +100,7 @@ def test_the_kl_is_in_closed_form_and_summed(prior, expected):
         pyro.sample("w", prior.expand([10]).to_event())
 
     guide = guides.MeanFieldNormal(model, init_loc_fn=lambda _: torch.ones(10), init_scale=1.0)
-    rows = torch.zeros(7, 1)
-    assert terms(model, guide, rows, rows).global_kl.item() == pytest.approx(expected, abs=1e-3)
+    assert kl_of(model, guide).item() == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def test_a_constrained_site_keeps_its_jacobian(name):
     decay = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, 300)
     for _ in range(300):
         optimiser.zero_grad()
-        terms(model, guide, rows, rows).global_kl.backward()
+        kl_of(model, guide).backward()
         optimiser.step()
         decay.step()
     assert guide.median()["s"].log().mean() == pytest.approx(2.0, abs=0.05)

@@ -10,6 +10,7 @@ from pyro import poutine
 import guides
 import zoo
 from zoo.compile.noise import Noise
+from zoo.contracts import Batch
 from zoo.training.objective import terms
 
 
@@ -22,7 +23,7 @@ def test_dropout_gradient_is_plain_dropout_with_a_penalty(prior):
     guide(x, y)
     uniform = torch.rand(1000)
     with Noise(torch.empty(0), uniform) as noise:
-        loss = terms(model, guide, x, y).loss(1 / 16, 1)
+        loss = terms(model, guide, Batch(x, y)).loss(1 / 16, 1)
     ours = dict(guide.named_parameters())
     gradients = torch.autograd.grad(loss, list(ours.values()))
 

@@ -1,14 +1,14 @@
 """The VAE's variants: their mathematics, and that each trains, saves and answers."""
 
 import numpy as np
-import pyro
 import pytest
 import torch
 from torch import nn
 
 import guides
 import zoo
-from tests.problems import animals, bars, brief, fit
+from tests.problems import animals, bars, brief, fit, importance_bound
+from zoo.contracts import Batch
 from zoo.training.objective import terms
 
 VARIANTS = {
@@ -31,13 +31,16 @@ def built(**options):
 def test_the_prior_and_the_encoder_have_the_densities_that_they_claim(options):
     model, x, y = built(**options)
     with torch.no_grad():
-        z = model.from_prior(torch.randn(1, 40_000, model.noise_size))[0]
+        weights, rows = model.global_model(), Batch.of_inputs(torch.zeros(40_000, 0))
+        _, z, log_prior, _ = model.decode(
+            weights, rows, noise=torch.randn(40_000, model.noise_size)
+        )
         # E_p[q/p] = 1 for any narrower q, here a Normal.
         narrow = torch.distributions.Normal(z.mean(0), 0.5 * z.std(0))
-        ratio = (narrow.log_prob(z).sum(1) - model.log_prior(z)).exp()
+        ratio = (narrow.log_prob(z).sum(1) - log_prior).exp()
         assert float(ratio.mean()) == pytest.approx(1, abs=float(4 * ratio.std() / 200))
-        z, log_ratio = model.propose(x[:1], y[:1], torch.randn(1, 40_000, model.noise_size))
-        ratio = (narrow.log_prob(z).sum(2) - model.log_prior(z) + log_ratio).exp()
+        z, log_q = model.propose(Batch(x, y)[:1], torch.randn(1, 40_000, model.noise_size))
+        ratio = (narrow.log_prob(z).sum(2) - log_q).exp()
         assert float(ratio.mean()) == pytest.approx(1, abs=float(4 * ratio.std() / 200))
 
 
@@ -48,13 +51,15 @@ def test_the_doubly_reparameterised_gradient_is_unbiased_and_quieter(beta):
     weights = model.global_model()
     codes = []
     model.encoder.register_forward_hook(lambda _, __, code: codes.append(code))
-    bound = pyro.condition(model.importance_bound, weights)(x, y, beta)[0]
+    bound = importance_bound(model, weights, y, beta)
     (ours,) = torch.autograd.grad(bound.sum(), codes[0])
     code = model.encoder(y, x)
     q = torch.distributions.Normal(code[:, :2], code[:, 2:].exp())
     z = q.rsample((20,))
     likelihood = model.likelihood(model.network(weights, z)).log_prob(y)
-    plain = (likelihood + beta * (model.log_prior(z) - q.log_prob(z).sum(2))).logsumexp(0)
+    plain = (
+        likelihood + beta * ((torch.distributions.Normal(0, 1).log_prob(z) - q.log_prob(z)).sum(2))
+    ).logsumexp(0)
     (plain,) = torch.autograd.grad(plain.sum(), code)
     error = ((ours.var(0) + plain.var(0)) / len(y)).sqrt()
     assert ((ours.mean(0) - plain.mean(0)).abs() < 4 * error).all()
@@ -65,7 +70,7 @@ def test_free_bits_leave_a_small_kl_unpunished():
     pulls = []
     for bits in (0, 5):
         model, x, y = built(latent=2, free_bits=bits, importance_samples=1, latent_prior="normal")
-        parts = terms(model, guides.build("map", model), x, y)
+        parts = terms(model, guides.build("map", model), Batch(x, y))
         assert 0 < parts.local_kl < 5
         (slope,) = torch.autograd.grad(parts.local_kl, model.encoder.layers[-1].bias)
         pulls.append(float(slope.abs().sum()))

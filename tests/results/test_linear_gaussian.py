@@ -3,13 +3,12 @@
 import copy
 
 import numpy as np
-import pyro
 import pytest
 import torch
 from scipy import stats
 
 import zoo
-from tests.problems import fit
+from tests.problems import fit, importance_bound
 
 
 @pytest.fixture(scope="module")
@@ -96,7 +95,7 @@ def test_the_bound_tightens_towards_the_evidence_with_more_samples(linear):
     bounds = []
     for model.importance_samples in (1, 5, 50, 1000):
         with torch.no_grad():
-            bound = pyro.condition(model.importance_bound, weights)(y[:, :0], y, 1.0)[0]
+            bound = importance_bound(model, weights, y)
         bounds.append(float(bound.mean()) - np.log(model.layout.units).sum())
     assert (np.diff(bounds) > 0).all() and bounds[0] < bounds[-1] - 1
     assert bounds[-1] == pytest.approx(normal.logpdf(rows).mean(), abs=0.1)

@@ -6,6 +6,7 @@ from scipy.stats import norm
 
 import guides
 import zoo
+from zoo.contracts import Batch
 from zoo.models.gp.recurrence import Recurrence
 from zoo.models.windows import cut
 from zoo.training.objective import terms
@@ -55,10 +56,10 @@ def test_windows_count_each_observation_once():
     """Under noise so wide that the dynamics do not matter, each step has a known density."""
     u, y = torch.randn(30), torch.randn(30)
     model = zoo.RecurrentGP(lags=3, horizon=5, noise=1e4).build(u, y)
-    guide, windows = guides.build("map", model), model.as_rows(u[:, None], y[:, None])
+    guide, windows = guides.build("map", model), model.as_rows(Batch(u[:, None], y[:, None]))
     expected = -27 * np.log(1e4 * np.sqrt(2 * np.pi))
     with torch.no_grad():
-        total = terms(model, guide, *windows).likelihood * len(windows[0])
+        total = terms(model, guide, windows).likelihood * len(windows)
     assert float(total) == pytest.approx(expected, rel=1e-5)
     trace = pyro.poutine.trace(model).get_trace(u, y)
     assert float(trace.log_prob_sum(lambda name, _: name == "y").detach()) == pytest.approx(
@@ -71,7 +72,7 @@ def test_a_twin_pays_for_the_swing_that_another_start_gives_and_only_in_training
     """With its GPs and noise off, a run is start·decayᵗ. A level that stays costs nothing."""
     u, y = torch.randn(30, 1), torch.linspace(-3, 9, 30)[:, None]
     model = zoo.RecurrentGP(layers=1, lags=1, latent=1, horizon=4).build(u, y)
-    dynamics, windows = model.network, model.as_rows(u, y)[0][[3, 12] * 10_000]
+    dynamics, windows = model.network, model.as_rows(Batch(u, y)).x[[3, 12] * 10_000]
     (layer,) = dynamics.layers
     layer.reflection.data.fill_(np.arctanh(decay))
     for logarithm in (layer.gp.kernels[0].log_variance, layer.log_noise, dynamics.log_doubt):
@@ -84,6 +85,7 @@ def test_a_twin_pays_for_the_swing_that_another_start_gives_and_only_in_training
         return np.sqrt(start**2 * power + 1e-4)
 
     expected = norm(other, 0.4 * abs(other)).expect(lambda z: 8 * (swing(z) - swing(own)) ** 2)
-    cost = dynamics.train().marginals(weights, windows, None)[2].detach()
+    seen = torch.ones(len(windows), 4, 1, dtype=torch.bool)
+    cost = dynamics.train().marginals(weights, windows, seen)[2].detach()
     assert float(cost[::2].mean()) == pytest.approx(expected, rel=0.02, abs=1e-6)
-    assert not dynamics.eval().marginals(weights, windows, None)[2].any()
+    assert not dynamics.eval().marginals(weights, windows, seen)[2].any()

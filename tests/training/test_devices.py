@@ -21,15 +21,14 @@ META = torch.device("meta")
 
 def step_elsewhere(result):
     record = result._record
-    rows = record.members[0].model.as_rows(*record.data)
-    x, y = (values[:8].to(META) for values in rows)
+    rows = record.members[0].model.as_rows(record.data)[:8].to(META)
     with pyro.validation_enabled(False), isolated(0), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*meta parameter")  # it has no values to copy into
         twin = devices.twin(record.spec, record.members[0], META)
-        gradient = Gradient(twin, x, y)
-        hyperparameters = y.new_ones(2 + len(twin.hyperparameters()))
+        gradient = Gradient(twin, rows)
+        hyperparameters = rows.y.new_ones(2 + len(twin.hyperparameters()))
         vectors = next(noise.windows(gradient.noise_sizes, 1, None, META))
-        _, slope = gradient.eager(flatten(twin), hyperparameters, x, y, *vectors)
+        _, slope = gradient.eager(flatten(twin), hyperparameters, *vectors, rows.x, rows.y)
     assert slope.device == META and slope.shape == flatten(record.members[0]).shape
 
 

@@ -6,8 +6,9 @@ from pyro import poutine
 
 import guides
 import zoo
+from zoo.contracts import Batch
 from zoo.predictive.importance import log_ratios
-from zoo.training.loaders import Batches
+from zoo.training.loaders import Shuffler
 from zoo.training.member import Member
 from zoo.training.objective import terms
 
@@ -22,7 +23,7 @@ def test_minibatch_objectives_average_to_the_full_one():
         return -poutine.trace(replayed).get_trace(x[rows], y[rows]).log_prob_sum().item() / 23
 
     def ours(rows):
-        return terms(model, guide, x[rows], y[rows]).loss(1 / 23, 1).item()
+        return terms(model, guide, Batch(x, y[:, None])[rows]).loss(1 / 23, 1).item()
 
     full = stock(torch.arange(23))
     for objective in (stock, ours):
@@ -58,14 +59,14 @@ def test_a_gap_adds_nothing_and_leaves_the_gradient_finite():
     x[0, 0] = x[1, 2] = torch.nan
     model = zoo.VAE(latent=2, hidden=(4,)).build(x)
     guide = guides.MeanFieldNormal(model)
-    terms(model, guide, x[:, :0], x).loss(1, 1).backward()
+    terms(model, guide, Batch(x[:, :0], x)).loss(1, 1).backward()
     assert all(p.grad.isfinite().all() for p in [*model.parameters(), *guide.parameters()])
     cells = model.likelihood.cell_log_prob(torch.zeros(6, model.likelihood.width), x)
     assert ((cells == 0) == x.isnan()).all()
 
 
 def test_every_pass_visits_each_row_once():
-    batches = Batches(torch.arange(10, 33), torch.Generator().manual_seed(0))
+    batches = Shuffler(torch.arange(10, 33), torch.Generator().manual_seed(0))
     passes = torch.cat([batches.take(5) for _ in range(23)]).view(5, 23)
     assert (passes.sort(1).values == torch.arange(10, 33)).all()
     assert not (passes[0] == passes[1]).all()
@@ -82,7 +83,7 @@ def test_a_nearly_singular_full_rank_guide_has_the_exact_kl_and_ratios():
     with torch.no_grad():
         prior = poutine.trace(poutine.condition(model.global_model, guide.median())).get_trace()
         exact = -100 * math.log(1e-4 * math.sqrt(2 * math.pi * math.e)) - prior.log_prob_sum()
-        assert terms(model, guide, x, y).global_kl == pytest.approx(exact, abs=0.5)
-    ratios = log_ratios(Member(model, guide), x, y, math.inf, 2000)
+        assert terms(model, guide, Batch(x, y[:, None])).global_kl == pytest.approx(exact, abs=0.5)
+    ratios = log_ratios(Member(model, guide), Batch(x, y[:, None]), math.inf, 2000)
     assert ratios.mean() == pytest.approx(-exact, abs=0.5)
     assert ratios.std() == pytest.approx(50**0.5, rel=0.1)

@@ -28,22 +28,22 @@ PROBLEMS = {
 def members(model, guide, count):
     recipe, data, y = PROBLEMS[model]()
     reading = {"target": None, "drop": (), "types": None, "standardize": True}
-    _, layout, x, y = columns.describe(recipe, data, y, **reading)
+    _, layout, rows, *_ = columns.describe(recipe, data, y, **reading)
     with isolated(0):
         pairs = MemberSpec(recipe.settle(layout), layout, Choice.of(guide), True).build(
             range(count)
         )
     for pair in pairs:
-        pair.model.start_from(x, y)
-    return pairs, x, y
+        pair.model.start_from(rows)
+    return pairs, rows
 
 
 @pytest.mark.parametrize("guide", guides.names())
 @pytest.mark.parametrize("model", PROBLEMS)
 def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide):
-    (pair,), x, y = members(model, guide, 1)
+    (pair,), rows = members(model, guide, 1)
     with isolated(0):
-        gradient = Gradient(pair, x[:8], y[:8])
+        gradient = Gradient(pair, rows[:8])
         graph = gradient.trace()
         # Nothing below is what the trace saw.
         flat = flatten(pair) + 0.05 * torch.randn_like(flatten(pair))
@@ -53,9 +53,8 @@ def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide
         inputs = (
             flat,
             hyperparameters,
-            x[8:16],
-            y[8:16],
             *next(noise.windows(gradient.noise_sizes, 1, None)),
+            *rows[8:16].fields().values(),
         )
         traced = gradient.replay(graph)(*inputs, *graph.constants)
         eager = gradient.eager(*inputs)

@@ -27,18 +27,18 @@ RECIPE = zoo.BNN(hidden=(4,), likelihood="normal", prior_scale=0.3)
 def gradient(ranks, path, spooled):
     """Of one step on 7 rows: split 3 and 4 in memory, or 2 and 5 on disk. `map` has no noise."""
     reading = {"target": None, "drop": (), "types": None, "standardize": True}
-    _, layout, x, y = columns.describe(RECIPE, *curved(7), **reading)
+    _, layout, rows, *_ = columns.describe(RECIPE, *curved(7), **reading)
     with isolated(0):
         pairs = MemberSpec(RECIPE.settle(layout), layout, Choice.of("map"), False).build(range(2))
     size, scratch = 7, None
     if spooled:
         # Each rank's batch of 10 is whole passes over its rows, of which one is from the sample.
         own, size = (slice(2, 3), slice(3, 7))[ranks.rank], 20
-        scratch = ScratchFile(x.numpy(), y.numpy(), 7)
-        scratch.append(x[own].numpy(), y[own].numpy())
-        x, y = x[:2], y[:2]
+        scratch = ScratchFile(rows, 7)
+        scratch.append(rows[own])
+        rows = rows[:2]
     run = TrainingLoop(
-        pairs, x, y, batch_size=size, path=path, seed=0, scratch=scratch, ranks=ranks
+        pairs, rows, batch_size=size, path=path, seed=0, scratch=scratch, ranks=ranks
     )
     run.advance(torch.ones(1))
     return [*(10 * run.state.momentum).flatten().tolist(), float(run.history["loss"][0])]

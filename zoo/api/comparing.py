@@ -16,8 +16,8 @@ from zoo.api import fitting
 from zoo.api.folds import Folds
 from zoo.data import Table
 from zoo.errors import DataError, Notice, notify
-from zoo.models import BNN, VAE, DeepGP, RecurrentGP
-from zoo.models.families import COUNTS, FAMILIES
+from zoo.models import BNN, VAE, DeepGP
+from zoo.models.families import COUNTS, family_of
 from zoo.models.recipe import Recipe
 from zoo.results.approximation import elbo
 from zoo.results.supervised import OutcomeFit
@@ -87,7 +87,7 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
     for name, pair in (pairs or {}).items():
         if not (isinstance(pair, tuple | list) and len(pair) == 2):
             raise DataError(f"{shape}, but {name!r} is not a model and a guide.")
-    if pairs and all(isinstance(model, RecurrentGP) for model, _ in pairs.values()):
+    if pairs and all(getattr(model, "reads_sequences", False) for model, _ in pairs.values()):
         raise DataError(_NO_SEQUENCES)
     if data is None:
         raise DataError("There is no data. Call zoo.compare(pairs, data, ...).")
@@ -125,7 +125,7 @@ def _fit(*arguments: Any, **options: Any) -> Any:
 def _run(
     model: Recipe, guide: GuideLike, given: Any, split: Folds, options: Any, bar: "tqdm[Any]"
 ) -> _Entry:
-    if isinstance(model, RecurrentGP):
+    if getattr(model, "reads_sequences", False):
         raise DataError(_NO_SEQUENCES)
     densities, scores = [], []
     for test in split.tests:
@@ -173,4 +173,4 @@ def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:
 
 def _measure(fit: Any) -> tuple[bool, ...]:
     """Which columns get a probability. That of a count is a density too, at steps of one."""
-    return tuple(FAMILIES[f].discrete and f not in COUNTS for f in fit.model.layout.families)
+    return tuple(family_of(f).discrete and f not in COUNTS for f in fit.model.layout.families)

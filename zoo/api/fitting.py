@@ -5,25 +5,29 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypedDict, Unpack, overload
 
 import torch
 from tqdm.auto import tqdm
 
 from guides.catalogue import Choice, GuideLike
-from guides.laplace import GaussNewtonLaplace
 from zoo.api import sampling
 from zoo.api.settings import of_training
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
-from zoo.models import RecurrentGP
+from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
 from zoo.models.recipe import Recipe
 from zoo.options import require, require_flag
 from zoo.preparation import columns, sequences
-from zoo.preparation.stream import Rows, Stream
+from zoo.preparation.columns import TrainingData
+from zoo.preparation.stream import Stream
 from zoo.results import sequence
 from zoo.results.diagnosing import convergence, examined
+from zoo.results.latent import LatentFit
 from zoo.results.loading import fit_of
+from zoo.results.relevance import GPLVMFit
+from zoo.results.sequence import SequenceFit
+from zoo.results.supervised import OutcomeFit
 from zoo.runtime.allocation import Allowance
 from zoo.runtime.archive import digest
 from zoo.runtime.files import check_writable
@@ -42,6 +46,46 @@ from zoo.tuning.tails import TailTuner
 MOST_PARAMETERS = MEMORY_LIMIT // 40
 
 
+Columns = str | int | Iterable[str | int]
+
+
+class FitOptions(TypedDict, total=False):
+    """The options of `fit` that do not decide which kind of fit comes back."""
+
+    drop: Columns
+    types: Mapping[Any, str] | None
+    standardize: bool
+    steps: int | None
+    batch_size: int | None
+    lr: float | None
+    kl_weight: float | str
+    members: int | str
+    validation: float | str
+    seed: int
+    device: str | torch.device
+    compile: bool | str
+    progress: bool
+    checkpoint: str | os.PathLike[str] | None
+
+
+# fmt: off
+@overload
+def fit(model: BNN | DeepGP, guide: GuideLike, data: Any, y: Any = None, *,
+        target: Columns | None = None, **options: Unpack[FitOptions]) -> OutcomeFit: ...
+@overload
+def fit(model: RecurrentGP, guide: GuideLike, data: Any, y: Any = None, *,
+        target: Columns | None = None, **options: Unpack[FitOptions]) -> SequenceFit: ...
+@overload
+def fit(model: GPLVM, guide: GuideLike, data: Any, **options: Unpack[FitOptions]) -> GPLVMFit: ...
+@overload
+def fit(model: VAE, guide: GuideLike, data: Any, **options: Unpack[FitOptions]) -> LatentFit: ...
+@overload
+def fit(model: VAE | GPLVM, guide: GuideLike, data: Any, *,
+        target: Columns, **options: Unpack[FitOptions]) -> OutcomeFit: ...
+@overload
+def fit(model: Recipe, guide: GuideLike, data: Any, y: Any = None, *,
+        target: Columns | None = None, **options: Unpack[FitOptions]) -> Any: ...
+# fmt: on
 @torch.inference_mode(False)
 def fit(
     model: Recipe,
@@ -49,8 +93,8 @@ def fit(
     data: Any,
     y: Any = None,
     *,
-    target: str | int | Iterable[str | int] | None = None,
-    drop: str | int | Iterable[str | int] = (),
+    target: Columns | None = None,
+    drop: Columns = (),
     types: Mapping[Any, str] | None = None,
     standardize: bool = True,
     steps: int | None = None,
@@ -66,6 +110,9 @@ def fit(
     checkpoint: str | os.PathLike[str] | None = None,
 ) -> Any:
     """Train a model with a guide by minibatch SVI, and return the fit.
+
+    That is an `OutcomeFit` if there is an outcome, a `LatentFit` or `GPLVMFit` if there is none, a
+    `ConditionalImageFit` if it is images, and a `SequenceFit` for sequences.
 
     model: a recipe, such as `zoo.BNN()` or `zoo.VAE(latent=8)`.
     guide: one of `guides.names()`, a guide class, a `functools.partial` of one, or "auto".
@@ -109,45 +156,45 @@ def fit(
         choice = Choice.of(model.guide if name == "auto" else guide)
     with ExitStack() as closing:
         with isolated(seed):
-            if isinstance(model, RecurrentGP):
-                rows = Rows(*sequences.describe(model, data, y, **reading))
+            if model.reads_sequences:
+                given = sequences.describe(model, data, y, **reading)
             elif stream := Stream.of(model, data, y, ranks):
-                rows = stream.describe(model, seed, closing, **reading)
+                given = stream.describe(model, seed, closing, **reading)
             else:
-                rows = Rows(*columns.describe(model, data, y, **reading))
-            recipe = model.settle(rows.layout, wants_few_weights(choice))
+                given = columns.describe(model, data, y, **reading)
+            recipe = model.settle(given.layout, wants_few_weights(choice))
             learn_prior = choice.entry.has_density and recipe.open_prior
-            spec = MemberSpec(recipe, rows.layout, choice, learn_prior)
+            spec = MemberSpec(recipe, given.layout, choice, learn_prior)
             if device == "auto":
                 where = devices.auto(spec, batch_size, ranks)
-            built = _build(spec, options, rows)
+            built = _build(spec, options, given)
         plan = options.plan(spec, built)
-        if rows.scratch:
-            plan = replace(plan, held_out=rows.can_hold_out(plan.held_out, validation != "auto"))
+        if given.scratch:
+            plan = replace(plan, held_out=given.can_hold_out(plan.held_out, validation != "auto"))
         saved = None
         if checkpoint is not None or ranks.size > 1:
-            own = _identity(spec, options, rows, plan, ranks)
+            own = _identity(spec, options, given, plan, ranks)
             start_together(built, own, ranks)
             saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
         hidden = not progress or ranks.rank > 0
         with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
             run = TrainingLoop(
                 built,
-                *built[0].model.as_rows(rows.x, rows.y),
+                built[0].model.as_rows(given.rows),
                 batch_size=options.rows_per_step(built[0].model),
                 path=options.path(plan, built),
                 seed=seed,
                 bar=bar,
-                scratch=rows.scratch,
+                scratch=given.scratch,
                 ranks=ranks,
                 twin=devices.twin(spec, built[0], where),
             )
-            tuner = partial(TailTuner, rows.x, rows.y) if rows.layout.lengths else Tuner
+            tuner = partial(TailTuner, given.rows) if given.layout.lengths else Tuner
             result = train(run, plan, saved, tuner)
     _complete(run, result)
     settings = of_training(spec, run, plan, result)
-    settings |= {"standardize": bool(standardize) and not settings.get("pretrained"), "seed": seed}
-    return _judged(rows, spec, run, settings, result)
+    settings |= {"standardize": bool(standardize) and not recipe.keeps_units, "seed": seed}
+    return _judged(given, spec, run, settings, result)
 
 
 @contextmanager
@@ -161,7 +208,7 @@ def _as_bad_input() -> Iterator[None]:
         raise DataError(str(error)) from error
 
 
-def _build(spec: MemberSpec, options: Options, rows: Rows) -> list[Member]:
+def _build(spec: MemberSpec, options: Options, given: TrainingData) -> list[Member]:
     refusal = DataError(
         f"The model needs over {MEMORY_LIMIT // 2**30} GB of memory to train, which is the limit. "
         "Use smaller layers, fewer members or fewer columns."
@@ -172,19 +219,16 @@ def _build(spec: MemberSpec, options: Options, rows: Rows) -> list[Member]:
     if count * sum(p.numel() for p in members[0].parameters()) > MOST_PARAMETERS:
         raise refusal
     members += spec.build(range(1, count))
-    x, y = members[0].model.as_rows(rows.x, rows.y)
+    batch = members[0].model.as_rows(given.rows)
     for member in members:
-        member.model.start_from(x, y)
-    if "p" in members[0].hyperparameters() and not members[0].shared.masked_axes:
-        notify(
-            "The network has no hidden units to drop, so the fit has no weight uncertainty. "
-            "Use mean-field, or functools.partial(guides.BernoulliDropout, drop_inputs=True)."
-        )
+        member.model.start_from(batch)
+    if caveat := members[0].shared.caveat():
+        notify(caveat)
     return members
 
 
 def _identity(
-    spec: MemberSpec, options: Options, rows: Rows, plan: Plan, ranks: Ranks
+    spec: MemberSpec, options: Options, given: TrainingData, plan: Plan, ranks: Ranks
 ) -> dict[str, str]:
     """The device and the path are left out: they change only the rounding."""
     recipe, choice = spec.recipe.options(), spec.choice
@@ -193,39 +237,42 @@ def _identity(
         "model": type(spec.recipe),
         "guide": (choice.name, choice.options),
         "data": (
-            digest([rows.x, rows.y]),
-            rows.spooled,
-            rows.layout.lengths,
-            rows.schema.to_dict(),
+            digest(given.rows.fields().values()),
+            given.hashes,
+            given.layout.lengths,
+            given.schema.to_dict(),
         ),
         "training plan": asdict(plan),
         "number of ranks": ranks.size,
     }
-    return identity(parts, bool(recipe.get("pretrained")))
+    return identity(parts, spec.recipe.keeps_units)
 
 
 def _complete(run: TrainingLoop, result: Result) -> None:
     for member in run.members:
-        if isinstance(member.shared, GaussNewtonLaplace):
-            with isolated(run.next_seed()):
-                # A sample of the rows stands for all of them.
-                weight = run.hyperparameters["kl_weight"] * (len(run.x) / run.loader.total)
-                add_curvature(member, run.x, run.y, weight * member.model.overlap)
+        with isolated(run.next_seed()):
+            # A sample of the rows stands for all of them.
+            weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
+            add_curvature(member, run.data, weight)
     result.correction.apply(run.members)
 
 
 def _judged(
-    rows: Rows, spec: MemberSpec, run: TrainingLoop, settings: dict[str, Any], result: Result
+    given: TrainingData,
+    spec: MemberSpec,
+    run: TrainingLoop,
+    settings: dict[str, Any],
+    result: Result,
 ) -> Any:
     history = dict(run.history)
-    verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1])
+    verdict = convergence(history["loss"], result.last_gain, given.rows.y.shape[1])
     if result.interrupted:
         message = (
             f"Training was interrupted after {run.steps:,} steps. This is the best fit so far."
         )
         verdict = replace(verdict, passed=False, message=message)
         notify(message)
-    members, data = list(run.members), (rows.x, rows.y)
-    record = Record(rows.schema, spec, members, settings, history, verdict, [], data)
-    examine = sequence.examined if rows.layout.lengths else examined
-    return fit_of(examine(record, result.evidence))
+    members, data = list(run.members), given.rows
+    record = Record(given.schema, spec, members, settings, history, verdict, [], data)
+    examine = sequence.examined if given.layout.lengths else examined
+    return fit_of(examine(record, result.predictions))

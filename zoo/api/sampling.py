@@ -7,13 +7,11 @@ from tqdm.auto import tqdm
 from guides.catalogue import Choice
 from zoo.api.settings import of_model
 from zoo.compile.tracing import TraceError
-from zoo.contracts import Layout
 from zoo.data.messages import listing
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc.draws import Draws
 from zoo.mcmc.nuts import Potential, run_chains
-from zoo.models import BNN
 from zoo.models.recipe import Recipe
 from zoo.options import require
 from zoo.preparation import columns
@@ -24,7 +22,6 @@ from zoo.training.member import MemberSpec
 from zoo.tuning.defaults import Options
 
 CHAINS, DRAWS, FEWEST_DRAWS = 2, 300, 4
-HIDDEN, PRIOR_SCALE = (10,), 2.0
 MOST_WEIGHTS, MOST_WORK = 2000, 10_000_000
 """The work of one gradient is rows times weights."""
 FEWEST_DRAWS_TO_COMPILE = 300
@@ -36,7 +33,7 @@ def sample(
     model: Recipe, data: Any, y: Any, options: Options, progress: bool, **reading: Any
 ) -> Record:
     """`steps` is the number of draws in a chain, and `members` the number of chains."""
-    if not isinstance(model, BNN):
+    if model.for_sampler is None:
         raise DataError(f"nuts samples only a small BNN, not a {type(model).__name__}. {_INSTEAD}.")
     draws, seed, where = int(options.steps or DRAWS), int(options.seed), options.where()
     require("steps", draws, draws >= FEWEST_DRAWS, f"at least {FEWEST_DRAWS} for nuts")
@@ -52,14 +49,14 @@ def sample(
             f"nuts takes every row at every step and tunes itself: it ignores {listing(unused)}."
         )
     with isolated(seed):
-        schema, layout, x, values = columns.describe(model, data, y, **reading)
-        recipe = _small(model, layout).settle(layout, compact=True)
-        _check_size(recipe.program(layout).priors.size, layout.rows)
+        schema, layout, batch, *_ = columns.describe(model, data, y, **reading)
+        recipe = model.for_sampler(layout)
+        _check_size(recipe.program(layout).sites.size, layout.rows)
         spec = MemberSpec(recipe, layout, Choice(Draws, {"count": draws}), False)
-        members, rows = spec.build(range(chains), where), (x.to(where), values.to(where))
+        members, rows = spec.build(range(chains), where), batch.to(where)
         for member in members:
-            member.model.start_from(*rows)
-        long = recipe.hidden != () and draws * chains >= FEWEST_DRAWS_TO_COMPILE
+            member.model.start_from(rows)
+        long = len(members[0].model.sites.shapes) > 2 and draws * chains >= FEWEST_DRAWS_TO_COMPILE
         compiles = long if options.compile == "auto" else options.compile
         with tqdm(
             total=2 * draws * chains, unit=" draws", disable=not progress, leave=False
@@ -67,7 +64,7 @@ def sample(
             try:
                 potential = Potential(
                     members[0],
-                    *rows,
+                    rows,
                     kl_weight,
                     "compiled" if compiles else "traced",
                     lambda: bar.set_description_str("compiling"),
@@ -86,20 +83,12 @@ def sample(
         "interrupted": False,
         "device": str(where),
         "compile": potential.path == "compiled",
-        "standardize": bool(reading["standardize"]) and not recipe.pretrained,
+        "standardize": bool(reading["standardize"]) and not recipe.keeps_units,
         "seed": seed,
     }
     history = {name: trace.flatten().numpy() for name, trace in traces.items()}
-    record = Record(schema, spec, members, settings, history, mixed(members, x), [], (x, values))
+    record = Record(schema, spec, members, settings, history, mixed(members, batch), [], batch)
     return examined(record, None)
-
-
-def _small(model: BNN, layout: Layout) -> BNN:
-    """Fill what was left open with choices that are quick to sample: few weights, and smooth."""
-    choices: dict[str, Any] = {"prior_scale": PRIOR_SCALE}
-    if model.network is None and not model.is_convolutional(layout):
-        choices |= {"hidden": HIDDEN, "activation": "tanh", "noise": "per-column"}
-    return model._settled(**choices)
 
 
 def _check_size(weights: int, rows: int) -> None:

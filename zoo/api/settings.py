@@ -2,14 +2,14 @@
 
 from typing import Any
 
+from zoo.contracts import Model
 from zoo.models.families import CLASSES, COUNTS
-from zoo.models.program import Program
 from zoo.training.loop import TrainingLoop
 from zoo.training.member import MemberSpec
 from zoo.tuning.stages import Plan, Result
 
 
-def of_model(spec: MemberSpec, model: Program) -> dict[str, Any]:
+def of_model(spec: MemberSpec, model: Model) -> dict[str, Any]:
     """The recipe's options, less the user's own modules. One that does not apply is None."""
     recipe, families = spec.recipe, spec.layout.families
     settings = {
@@ -26,10 +26,10 @@ def of_model(spec: MemberSpec, model: Program) -> dict[str, Any]:
 def of_training(spec: MemberSpec, run: TrainingLoop, plan: Plan, result: Result) -> dict[str, Any]:
     """All but those of reading the data."""
     settings = of_model(spec, run.members[0].model)
-    for name, dial in run.hyperparameters.items():
-        # A model without the option has a dial for it all the same, which stays at one.
-        if settings.get(name) is None and (name in settings or name == "kl_weight" or dial != 1):
-            settings[name] = dial if name == "kl_weight" else float(f"{dial:.7g}")
+    for name, value in run.hyperparameters.items():
+        # A model without the option has one all the same, which stays at one.
+        if settings.get(name) is None and (name in settings or name == "kl_weight" or value != 1):
+            settings[name] = value if name == "kl_weight" else float(f"{value:.7g}")
     return settings | {
         **{
             name: value

@@ -50,7 +50,7 @@ def fit(
     else:  # Under torchrun, rank 0 speaks for all.
         warnings.simplefilter("ignore", Notice)
     recipe = recipe_named(model, given(options, RECIPE))
-    if len(data) > 1 and not isinstance(recipe, zoo.RecurrentGP):
+    if len(data) > 1 and not recipe.reads_sequences:
         raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
     tables = [source(path, options) for path in data]
     rows, settings = tables if len(tables) > 1 else tables[0], given(options, COLUMNS | TRAINING)

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.diagnostics import Check
 from zoo.training.member import Member, MemberSpec
@@ -21,7 +21,7 @@ class Record:
     convergence: Check
     held_out: list[Check]
     """The verdicts that need the training rows, or members that had not seen some of them."""
-    data: tuple[Tensor, Tensor] | None
+    data: Batch | None
     """The encoded training rows, unless the fit was saved without them."""
     summary: dict[str, np.ndarray] = field(default_factory=dict)
     """What later checks need to know about the training rows. It is small, and holds no row."""

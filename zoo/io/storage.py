@@ -2,7 +2,8 @@
 
 import json
 import os
-from collections.abc import Mapping
+import sys
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any
 
@@ -10,15 +11,14 @@ import torch
 from torch import Tensor, nn
 
 from guides.catalogue import CATALOGUE, Choice, GuideLike
-from zoo.contracts import Layout
+from zoo.contracts import Batch, Layout
 from zoo.data import Schema
 from zoo.diagnostics import Check
-from zoo.diagnostics.shift import shift
 from zoo.errors import DataError
+from zoo.io import classes
 from zoo.io.record import Record
 from zoo.mcmc.draws import Draws
 from zoo.models import RECIPES
-from zoo.results import points
 from zoo.runtime import archive
 from zoo.runtime.allocation import Allowance
 from zoo.runtime.archive import under
@@ -30,18 +30,20 @@ from zoo.training.member import MemberSpec
 # A size such as an image's height need not show in the number of weights.
 _SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
 _FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"nuts": Draws}
+_MODELS = {kind: name for name, kind in RECIPES.items()}
 _NAMES = {family: name for name, family in _FAMILIES.items()}
 
 
-class _Missing(DataError):
-    """The file is sound, but needs code that only the user has."""
+# Where pickles of the first release look for a sampler's draws.
+sys.modules.setdefault("zoo.inference.draws", sys.modules[Draws.__module__])
 
 
-def dumps(record: Record, include_data: bool) -> bytes:
+def dumps(record: Record, include_data: bool) -> tuple[bytes, dict[str, type]]:
+    """The bytes, and the user's own classes that they name."""
     spec = record.spec
     options, modules = spec.recipe.options(), spec.recipe.modules()
     description = {
-        "model": next(k for k, kind in RECIPES.items() if isinstance(spec.recipe, kind)),
+        "model": _MODELS.get(type(spec.recipe), type(spec.recipe)),
         "options": {k: v for k, v in options.items() if k not in modules},
         "modules": list(modules),
         "guide": _NAMES.get(spec.choice.family, spec.choice.name),
@@ -61,15 +63,22 @@ def dumps(record: Record, include_data: bool) -> bytes:
     if include_data:
         if record.data is None:
             raise DataError("This fit was loaded without its data, so it has none to include.")
-        tensors["data/x"], tensors["data/y"] = record.data
-    return archive.pack("saved fit", description, tensors)
+        tensors |= {f"data/{k}": v for k, v in record.data.fields().items()}
+    own: dict[str, type] = {}
+    try:
+        return archive.pack("saved fit", classes.named(description, own), tensors), own
+    except TypeError as error:
+        cure = "Give your recipe options that are numbers, text, tuples or modules"
+        raise DataError(f"Cannot save this fit: {error}. {cure}.") from error
 
 
 def save(record: Record, path: str | os.PathLike[str], include_data: bool) -> None:
     """Every rank holds the same fit, so only the first writes it."""
     if is_first():
+        content, own = dumps(record, include_data)
+        classes.check_findable(own)
         with replacing(path) as scratch:
-            scratch.write_bytes(dumps(record, include_data))
+            scratch.write_bytes(content)
 
 
 def _plain_options(choice: Choice) -> dict[str, Any] | None:
@@ -83,13 +92,20 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
 
 
 def loads(
-    content: bytes, name: str, modules: Mapping[str, nn.Module], guide: GuideLike | None
+    content: bytes,
+    name: str,
+    modules: Mapping[str, nn.Module],
+    guide: GuideLike | None,
+    own: Mapping[str, type] | None = None,
+    check: Callable[[Record], Any] = id,
 ) -> Record:
-    """`modules` holds the user's own modules by the name of their option."""
+    """`modules` holds the user's own modules by option, and `own` any classes by name."""
     description, tensors = archive.unpack("saved fit", content, name)
     try:
-        return _checked(_rebuild(description, tensors, modules, guide))
-    except _Missing:
+        stored = classes.restored(description, own or {}) | {"schema": description["schema"]}
+        check(record := _checked(_rebuild(stored, tensors, modules, guide)))
+        return record
+    except classes.Missing:
         raise
     except Exception as error:  # The description may hold anything, and so may fail anywhere.
         cause = "is damaged, or needs a newer pyro-zoo"
@@ -102,21 +118,17 @@ def _checked(record: Record) -> Record:
     layout, steps = record.spec.layout, record.history["loss"].shape
     if len(steps) != 1 or any(values.shape != steps for values in record.history.values()):
         raise ValueError("its history is not one value a step")
-    x, y = layout.example()
-    if record.data is not None:
-        inputs, outcomes = record.data
-        same = layout.lengths or inputs.shape[1:] == x.shape[1:]  # a sequence's rows are steps
-        if not same or outcomes.shape != (len(inputs), y.shape[1]):
+    if (data := record.data) is not None:
+        example = layout.example()
+        same = layout.lengths or data.x.shape[1:] == example.x.shape[1:]  # or else rows are steps
+        if not same or data.y.shape != (len(data), example.y.shape[1]):
             raise ValueError("its data does not have the model's shape")
-    if layout.lengths:
-        x = x[:, 0, : -y.shape[1]]  # the controls at a window's first step
-    shift(points.located(record, x, y), record.summary, points.number_names(record))
     return record
 
 
 def _largest(stored: Any) -> int:
     """The largest whole number at any depth."""
-    if isinstance(stored, dict | list):
+    if isinstance(stored, dict | tuple):
         return max(
             map(_largest, stored.values() if isinstance(stored, dict) else stored), default=0
         )
@@ -133,35 +145,31 @@ def _allowance(stored: dict[str, Any], tensors: dict[str, Tensor], own: int) -> 
     return Allowance(32 * held + _SPARE_VALUES, ValueError(refusal))
 
 
-def _tuples(stored: Any) -> Any:
-    """JSON's lists as the tuples that they were, at any depth."""
-    if isinstance(stored, dict):
-        return {k: _tuples(v) for k, v in stored.items()}
-    return tuple(map(_tuples, stored)) if isinstance(stored, list) else stored
-
-
 def _rebuild(
     stored: dict[str, Any],
     tensors: dict[str, Tensor],
     modules: Mapping[str, nn.Module],
     guide: GuideLike | None,
 ) -> Record:
-    options = _tuples(stored["options"])
+    options = stored["options"]
     if set(stored["modules"]) - modules.keys():
         wanted = ", ".join(f"{option}=..." for option in stored["modules"])
-        raise _Missing(f"This is a fit of your own module. Pass it: zoo.load(path, {wanted}).")
+        raise classes.Missing(
+            f"This is a fit of your own module. Pass it: zoo.load(path, {wanted})."
+        )
     options |= {option: modules[option] for option in stored["modules"]}
     if stored["guide_options"] is not None:
         choice = Choice(_FAMILIES[stored["guide"]], stored["guide_options"])
     elif guide is None:
-        raise _Missing(
+        raise classes.Missing(
             f"This fit has a guide of your own, {stored['guide']}. "
             "Pass it: zoo.load(path, guide=...)."
         )
     else:
         choice = Choice.of(guide)
     own = sum(v.numel() for module in modules.values() for v in module.state_dict().values())
-    recipe, layout = RECIPES[stored["model"]](**options), Layout(**_tuples(stored["layout"]))
+    kind = stored["model"] if isinstance(stored["model"], type) else RECIPES[stored["model"]]
+    recipe, layout = kind(**options), Layout(**stored["layout"])
     spec = MemberSpec(recipe, layout, choice, stored["learn_prior"])
     members = []
     if stored["members"] < 1:
@@ -175,10 +183,10 @@ def _rebuild(
         Schema.from_dict(stored["schema"]),
         spec,
         members,
-        _tuples(stored["settings"]),
+        stored["settings"],
         {name: values.numpy() for name, values in under("history/", tensors).items()},
         Check(**stored["convergence"]),
         [Check(**check) for check in stored["held_out"]],
-        (tensors["data/x"], tensors["data/y"]) if "data/x" in tensors else None,
+        Batch(**under("data/", tensors)) if "data/x" in tensors else None,
         {name: values.numpy() for name, values in under("summary/", tensors).items()},
     )

@@ -1,4 +1,4 @@
-"""Stand-in guides, which let weights that no guide made be used like a guide's."""
+"""A sampler's draws, which stand in for a guide."""
 
 from typing import Any
 
@@ -8,12 +8,11 @@ import torch
 from pyro.nn import PyroModule
 from torch import Tensor
 
-from zoo.models.priors import Weights
-from zoo.models.program import Program
-from zoo.training.member import Member
+from guides.base import GlobalGuide
+from zoo.contracts import Model, Weights
 
 
-class Draws(PyroModule):
+class Draws(GlobalGuide, PyroModule):
     """One chain of a sampler: `count` flat draws of the weights, and of the noise's parameters.
 
     Under a plate it gives draws without replacement, in their order. So asking for `count` of
@@ -24,13 +23,17 @@ class Draws(PyroModule):
     noise: Tensor
     diverging: Tensor
 
-    def __init__(self, model: Program, count: int) -> None:
+    def __init__(self, model: Model, count: int) -> None:
         super().__init__()
-        self._shapes = {site.name: torch.Size(site.shape) for site in model.priors.sites}
+        self._shapes = model.sites.shapes
         extra = sum(parameter.numel() for parameter in model.likelihood.parameters())
-        self.register_buffer("weights", torch.zeros(count, model.priors.size))
+        self.register_buffer("weights", torch.zeros(count, model.sites.size))
         self.register_buffer("noise", torch.zeros(count, extra))
         self.register_buffer("diverging", torch.zeros(count, dtype=torch.bool))
+
+    @property
+    def chain(self) -> "Draws":
+        return self
 
     def by_site(self, flat: Tensor) -> Weights:
         pieces = flat.split([shape.numel() for shape in self._shapes.values()], -1)
@@ -48,14 +51,5 @@ class Draws(PyroModule):
             for name, value in self.by_site(self.weights[chosen.view(slots.shape)]).items()
         }
 
-    def median(self, *args: Any, **kwargs: Any) -> Weights:
-        """The mean, which `Member.mean_weights` asks for under this name."""
+    def mean_weights(self, *args: Any) -> Weights:
         return self.by_site(self.weights.mean(0))
-
-
-class Untrained(Member):
-    """A member's model with its prior for a guide. It shares the model and leaves it unchanged."""
-
-    def __init__(self, member: Member) -> None:
-        PyroModule.__init__(self)
-        self.__dict__.update(model=member.model, guide=member.model.global_model)

@@ -1,17 +1,22 @@
 """Pyro's No-U-Turn sampler (Hoffman and Gelman 2014) on a traced potential."""
 
 from collections.abc import Callable, Sequence
+from itertools import filterfalse
 from typing import Any
 
 import pyro
 import torch
-from pyro import poutine
 from pyro.infer import MCMC, NUTS
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
+from guides.sites import init_like_network, is_real
 from zoo.compile import tracing
+from zoo.contracts import Batch
+from zoo.errors import DataError
+from zoo.models.handlers import traced
 from zoo.training.member import Member
+from zoo.training.objective import log_joint
 from zoo.training.step import runner
 
 Hook = Callable[[], Any]
@@ -44,21 +49,18 @@ class Potential:
     """
 
     def __init__(
-        self, member: Member, x: Tensor, y: Tensor, kl_weight: float, path: str, on_compile: Hook
+        self, member: Member, rows: Batch, kl_weight: float, path: str, on_compile: Hook
     ) -> None:
-        model, guide = member.model, member.guide
+        model, guide = member.model, member.shared.chain
         theta = list(model.likelihood.parameters())
-        self.centre = parameters_to_vector([y.new_zeros(0), *theta]).detach()
-        model.network.stateless = True
+        self.centre = parameters_to_vector([rows.y.new_zeros(0), *theta]).detach()
 
         def parts(flat: Tensor, *_: Tensor) -> Sequence[Tensor]:
             with torch.enable_grad():
-                given = poutine.condition(model, data=guide.by_site(flat))
-                sites = poutine.trace(given).get_trace(x, y).nodes
-                names = [*(site.name for site in model.priors.sites), "y"]
-                *priors, fit = (sites[n]["fn"].log_prob(sites[n]["value"]).sum() for n in names)
+                fit, prior = log_joint(model, guide.by_site(flat), rows)
+                fit = fit.to(flat)
                 offsets = parameters_to_vector([flat[:0], *theta]) - self.centre
-                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - sum(priors) - fit / kl_weight
+                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - prior - fit / kl_weight
                 grads = torch.autograd.grad(energy, [flat, *theta])
             return energy.detach(), parameters_to_vector(grads), fit.detach()
 
@@ -100,8 +102,11 @@ def run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> d
     """
     history = []
     for member in members:
-        guide, sites = member.guide, member.model.priors.sites
-        weights = parameters_to_vector(site.init() for site in sites).to(potential.centre)
+        guide, sites = member.guide, traced(member.model, member.example())
+        shared = [sites[name] for name in member.model.sites.shapes]
+        for site in filterfalse(is_real, shared):
+            raise DataError(f"nuts cannot sample {site['name']!r}, which is bounded. Use a guide.")
+        weights = parameters_to_vector(map(init_like_network, shared)).detach()
         start = torch.cat([weights, potential.centre])
         kernel = NUTS(
             potential_fn=potential,

@@ -1,9 +1,11 @@
 """Pyro programs, with their priors and likelihoods."""
 
 from zoo.models.bnn import BNN
+from zoo.models.families import Family
 from zoo.models.gp.deep import DeepGP
 from zoo.models.gp.lvm import GPLVM
 from zoo.models.gp.recurrent import RecurrentGP
+from zoo.models.program import LatentProgram, Program
 from zoo.models.recipe import Recipe
 from zoo.models.vae.recipe import VAE
 
@@ -15,4 +17,15 @@ RECIPES: dict[str, type[Recipe]] = {
     "recurrent-gp": RecurrentGP,
 }
 
-__all__ = ["BNN", "GPLVM", "RECIPES", "VAE", "DeepGP", "RecurrentGP"]
+__all__ = [
+    "BNN",
+    "GPLVM",
+    "RECIPES",
+    "VAE",
+    "DeepGP",
+    "Family",
+    "LatentProgram",
+    "Program",
+    "Recipe",
+    "RecurrentGP",
+]

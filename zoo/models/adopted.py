@@ -14,9 +14,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import guides
+from zoo.contracts import Weights
 from zoo.errors import DataError
 from zoo.models.networks import Network
-from zoo.models.priors import Weight, Weights
+from zoo.models.priors import Weight
 
 _BatchNorm = nn.modules.batchnorm._BatchNorm
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)

@@ -2,21 +2,22 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import pyro
 from torch import Tensor, nn
 
-from zoo.contracts import Layout
+from zoo.contracts import Layout, Weights
 from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models.network_program import NetworkProgram
 from zoo.models.networks import Binned, Dense, Network, convolutional
-from zoo.models.program import Program
+from zoo.models.program import shortcut
 from zoo.models.recipe import NetworkRecipe
 from zoo.options import is_positive, require, require_flag
 
 
-class BNNModel(Program):
+class BNNModel(NetworkProgram):
     """w ~ p(w);  yₙ ~ p(y | network(w, xₙ))."""
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
@@ -25,10 +26,16 @@ class BNNModel(Program):
             rows = self.likelihood(self.network(weights, x))
             return pyro.sample("y", rows, obs=self.observed(y))
 
+    @shortcut
+    def outputs(self, weights: Weights, x: Tensor) -> Tensor:
+        return self.network(weights, self.given(x))
+
 
 @dataclass(frozen=True, kw_only=True)
 class BNN(NetworkRecipe):
     """A neural network with a prior on its weights, for regression and classification.
+
+    `zoo.fit` gives an `OutcomeFit`.
 
     hidden: the sizes of the dense layers; `()` is a linear model.
     convolutional: whether images first pass through convolutions, as they do unless `hidden` is
@@ -46,8 +53,6 @@ class BNN(NetworkRecipe):
     network: nn.Module | None = None
     layers: tuple[str, ...] | None = None
     pretrained: bool = False
-
-    guide: ClassVar[str] = "mean-field"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +73,21 @@ class BNN(NetworkRecipe):
             valid = bool(names) and all(isinstance(name, str) for name in names)
             require("layers", self.layers, valid, "at least one name of a layer")
             self._set(layers=names)
+
+    @property
+    def own_network(self) -> nn.Module | None:
+        return self.network
+
+    @property
+    def keeps_units(self) -> bool:
+        return self.pretrained
+
+    def for_sampler(self, layout: Layout) -> Self:
+        """Few weights, and smooth."""
+        choices: dict[str, Any] = {"prior_scale": 2.0}
+        if self.network is None and not self.is_convolutional(layout):
+            choices |= {"hidden": (10,), "activation": "tanh", "noise": "per-column"}
+        return self._settled(**choices).settle(layout, compact=True)
 
     @property
     def tokens(self) -> int:
@@ -95,14 +115,14 @@ class BNN(NetworkRecipe):
 
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
         """Choose the noise that matches the module's number of outputs."""
-        out = outputs_of(module, layout.example()[0])
+        out = outputs_of(module, layout.example().x)
         if any(layout.classes) and gives_probabilities(out):
             raise DataError(
                 "The network returns probabilities. Remove its final softmax or sigmoid."
             )
         noises = ("per-column", "input-dependent") if self.noise == "auto" else (self.noise,)
         candidates = [replace(self, noise=noise) for noise in noises]
-        widths = [candidate._likelihood(layout).width for candidate in candidates]
+        widths = [candidate.likelihood_for(layout).width for candidate in candidates]
         if out.shape[1] not in widths:
             raise DataError(
                 f"The network gives {out.shape[1]} outputs per row, but the outcome needs "
@@ -112,7 +132,7 @@ class BNN(NetworkRecipe):
         return candidates[widths.index(out.shape[1])]
 
     def program(self, layout: Layout, learn_prior: bool = False) -> BNNModel:
-        likelihood, example = self._likelihood(layout), layout.example()[0]
+        likelihood, example = self.likelihood_for(layout), layout.example().x
         hidden: Any = self.hidden
         network: Network
         if self.network is not None:

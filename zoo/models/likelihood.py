@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import constraints
 
-from zoo.models.families import FAMILIES, Family, Noise, Normal
+from zoo.models.families import Family, Noise, Normal, family_of
 
 
 class Likelihood(nn.Module):
@@ -19,14 +19,14 @@ class Likelihood(nn.Module):
 
     balance: Tensor
 
-    def __init__(self, families: Sequence[str], classes: Sequence[int], noise: Noise) -> None:
+    def __init__(self, families: Sequence[Any], classes: Sequence[int], noise: Noise) -> None:
         super().__init__()
-        groups: dict[tuple[str, int], list[int]] = {}
+        groups: dict[tuple[Any, int], list[int]] = {}
         for column, kind in enumerate(zip(families, classes, strict=True)):
             groups.setdefault(kind, []).append(column)
         self.groups = list(groups.values())
         self.families = [
-            FAMILIES[name](
+            family_of(name)(
                 len(group), count, noise if isinstance(noise, str) else [noise[i] for i in group]
             )
             for (name, count), group in groups.items()
@@ -67,10 +67,7 @@ class Likelihood(nn.Module):
 
         def score(family: Family, group: list[int], piece: Tensor) -> Tensor:
             values, seen = self._filled(y, family, group)
-            cells = family(piece)
-            if isinstance(cells, dist.Poisson | dist.NegativeBinomial):
-                values = values.double()
-            return cells.log_prob(values) * seen
+            return family.log_prob(family(piece), values) * seen
 
         return self.by_column(f, score)
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 import guides
-from zoo.models.priors import Weight, Weights
+from zoo.contracts import Weights
+from zoo.models.priors import Weight
 
 ACTIVATIONS: dict[str, type[nn.Module]] = {
     "relu": nn.ReLU,
@@ -24,14 +25,16 @@ class Network(nn.Module):
 
     sites: list[Weight]
     vectorised = True
-    """Whether it is best run over many weight draws at once, with `vmap`."""
+    has_paths = False
     takes_samples = False
     """Whether x may be (rows, samples, features), with any noise per row shared by its samples."""
     learning_rate = 0.01
     init_scale = 0.01
-    """The standard deviation that a Normal guide starts with."""
     stateless = False
     """Whether a training pass must leave the buffers alone, as a traced one must."""
+
+    def draw_paths(self, count: int, mean: bool = False) -> Weights:
+        return {}
 
     def restart(self) -> None:
         """Draw new starting values, if they would otherwise be the same for every member."""

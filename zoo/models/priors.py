@@ -8,9 +8,10 @@ from functools import partial
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
-Weights = dict[str, Tensor]
+from zoo.contracts import Weights
 
 PRIORS: dict[str, Callable[[Tensor, Tensor], dist.Distribution]] = {
     "normal": dist.Normal,
@@ -50,10 +51,6 @@ class Priors(nn.Module):
                 per_input = site.reads_inputs and len(site.shape) == 2 and site.input_axis == 1
                 self.log_factors[str(index)] = torch.zeros(site.shape[1:] if per_input else ())
 
-    @property
-    def size(self) -> int:
-        return sum(math.prod(site.shape) for site in self.sites)
-
     @torch.no_grad()
     def learned_scale(self) -> float:
         """The root mean square of the scale over the weights whose factors are learned."""
@@ -64,7 +61,9 @@ class Priors(nn.Module):
     def _start(self, site: Weight) -> Tensor:
         return site.init().to(self.scale.device)
 
+    @effectful(type="weights")
     def forward(self) -> Weights:
+        """An effect, so that prediction can hand in whole functions and skip the priors."""
         weights = {}
         for index, site in enumerate(self.sites):
             deviation = self.scale / math.sqrt(site.fan_in)

@@ -6,9 +6,9 @@ from typing import Any, ClassVar, Self
 
 from torch import Tensor, nn
 
-from zoo.contracts import Layout
+from zoo.contracts import Batch, Layout
 from zoo.errors import DataError, notify
-from zoo.models.families import CLASSES, COUNTS, FAMILIES
+from zoo.models.families import CLASSES, COUNTS, FAMILIES, Family, family_of
 from zoo.models.likelihood import Likelihood
 from zoo.models.networks import ACTIVATIONS, Network, continuous_columns
 from zoo.models.priors import PRIORS, Priors
@@ -22,15 +22,17 @@ NOISES = ("auto", "shared", "per-column", "input-dependent")
 class Recipe:
     """A small immutable description of a model. The data supplies the rest."""
 
-    likelihood: str = "auto"
+    likelihood: str | type[Family] = "auto"
     noise: float | str = "auto"
 
     is_latent: ClassVar[bool] = False
-    guide: ClassVar[str]
+    reads_sequences: ClassVar[bool] = False
+    guide: ClassVar[str] = "mean-field"
     """The guide that "auto" stands for."""
 
     def __post_init__(self) -> None:
-        require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
+        if not (isinstance(self.likelihood, type) and issubclass(self.likelihood, Family)):
+            require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
         self._number_or("noise", *NOISES)
 
     def _set(self, **values: Any) -> None:
@@ -75,6 +77,23 @@ class Recipe:
         return {k: v for k, v in self.options().items() if isinstance(v, nn.Module)}
 
     @property
+    def own_network(self) -> nn.Module | None:
+        """The user's module that reads the inputs, which then reach it in their own shape."""
+        return None
+
+    @property
+    def keeps_units(self) -> bool:
+        """Whether the model expects the user's units, so that nothing may be standardised."""
+        return False
+
+    def streams(self, rows: int) -> bool:
+        """Whether it can train on this many rows without holding them all."""
+        return True
+
+    for_sampler: ClassVar[Any] = None
+    """If nuts applies, a method that settles the recipe for a layout, with choices that suit it."""
+
+    @property
     def tokens(self) -> int:
         """The size of the largest embedding in the user's own network, if it has one."""
         return 0
@@ -84,13 +103,13 @@ class Recipe:
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         """The recipe with its architecture chosen. `compact` asks for few weights."""
-        raise NotImplementedError
+        return self._settled(noise="per-column")
 
     def program(self, layout: Layout, learn_prior: bool = False) -> Program:
         """The model of a settled recipe."""
         raise NotImplementedError
 
-    def _likelihood(self, layout: Layout) -> Likelihood:
+    def likelihood_for(self, layout: Layout) -> Likelihood:
         noise = self.noise
         if not isinstance(noise, str) and set(layout.families) <= {*CLASSES, *COUNTS}:
             raise DataError(f"noise does not apply to {layout.families[0]} outcomes. Leave it out.")
@@ -99,7 +118,7 @@ class Recipe:
         fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
         return Likelihood(layout.families, layout.classes, fixed)
 
-    def family(self, classes: int) -> str:
+    def family(self, classes: int) -> Any:
         """The likelihood of a column with this many classes, if the data has no further say."""
         if classes:
             return "bernoulli" if (self.likelihood, classes) == ("bernoulli", 2) else "categorical"
@@ -151,7 +170,7 @@ class Recipe:
             integer_inputs=self.tokens > 0 and not x.is_floating_point(),
         )
         model = self.settle(layout).program(layout).to(x.device)
-        model.start_from(model.given(x), values)
+        model.start_from(Batch(model.given(x), values))
         return model
 
 
@@ -197,11 +216,11 @@ class NetworkRecipe(Recipe):
         return Priors(network.sites, self.prior, self.prior_scale, False)
 
 
-def check_support(family: str, values: Tensor, name: str) -> None:
+def check_support(family: Any, values: Tensor, name: str) -> None:
     """Refuse values, in the user's units, that the family gives no probability."""
-    wrong, expected = FAMILIES[family].rules_out(values), FAMILIES[family].expects
+    wrong, expected = family_of(family).rules_out(values), family_of(family).expects
     if wrong.any():
-        row = int(wrong.nonzero()[0])
+        row, family = int(wrong.nonzero()[0]), getattr(family, "__name__", family)
         raise DataError(
             f"The {family} likelihood needs {expected}, but {name} holds {float(values[row]):g} "
             f"in row {row + 1} of the rows kept. Choose another likelihood."

@@ -50,3 +50,9 @@ def cut(
         padded = pad(outcomes, (0, 0, 0, 1), value=torch.nan)
         scored.append(padded[torch.where(ahead < end, ahead, len(outcomes))])
     return torch.cat(read), torch.cat(scored)
+
+
+def window(controls: Tensor, history: Tensor | None, lags: int, outcomes: int) -> Tensor:
+    """One window to simulate. With no history, the controls have been steady."""
+    steps = pad(controls, (0, outcomes), value=torch.nan)
+    return torch.cat([steps[:1].expand(lags, -1) if history is None else history, steps])[None]

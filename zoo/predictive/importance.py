@@ -5,14 +5,15 @@ from typing import Any
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from guides.base import SiteGuide
-from zoo.models.priors import Weights
+from zoo.contracts import Batch, Weights
+from zoo.models.handlers import traced
+from zoo.predictive.passes import over_draws
 from zoo.runtime.isolation import isolated
-from zoo.training.member import Member
+from zoo.training.member import DRAWS_AXIS, Member
+from zoo.training.objective import log_joint
 
 _ACTIVATIONS = 1 << 20
 
@@ -28,28 +29,26 @@ class _KeepingNoise(Messenger):
 
 
 @torch.no_grad()
-def log_ratios(member: Member, x: Tensor, y: Tensor, kl_weight: float, draws: int) -> Tensor:
+def log_ratios(member: Member, rows: Batch, kl_weight: float, draws: int) -> Tensor:
     """log p(y | x, w) / kl_weight + log p(w) − log q(w), at draws of w from the guide.
 
     That tempered posterior is the one which the guide was trained to match. The model must be
     deterministic given its weights, and the guide must have a density.
     """
-    model, guide = member.model, member.shared
-    x, y = model.given(x.to(model.priors.scale.device)), y.to(model.priors.scale.device)
+    model, rows = member.model, rows.to(member.model.device)
 
-    def log_likelihood(weights: Weights) -> Tensor:
-        return model.likelihood(model.network(weights, x)).log_prob(y).double().sum()
-
-    def log_density(trace: poutine.Trace) -> Tensor:
-        sites = (s for s in trace.nodes.values() if s["type"] == "sample")
-        return torch.stack([s["fn"].log_prob(s["value"]).double() for s in sites]).sum(0)
+    def log_target(weights: Weights) -> Tensor:
+        fit, prior = log_joint(model, weights, rows)
+        return fit / kl_weight + prior
 
     with isolated(0), pyro.validation_enabled(False):
-        with pyro.plate("draws", draws, dim=-1):
-            sample = guide.sample_globals if isinstance(guide, SiteGuide) else guide
-            q = poutine.trace(_KeepingNoise()(sample)).get_trace(*member.example())
-            p = poutine.trace(poutine.replay(model.global_model, trace=q)).get_trace()
-        widest = max(site.shape[0] for site in model.priors.sites)
-        chunk = max(1, _ACTIVATIONS // (len(x) * widest))
-        fit = torch.vmap(log_likelihood, chunk_size=chunk)(p.nodes["_RETURN"]["value"])
-        return fit / kl_weight + log_density(p) - log_density(q)
+        with pyro.plate("draws", draws, dim=DRAWS_AXIS):
+            q = traced(_KeepingNoise()(member.shared.sample_globals), member.example())
+        log_q = sum(
+            s["fn"].log_prob(s["value"]).double().reshape(draws, -1).sum(1) for s in q.values()
+        )
+        shapes = model.sites.shapes
+        size = max(1, _ACTIVATIONS // (len(rows) * max(own[:1].numel() for own in shapes.values())))
+        pieces = (q[name]["value"].reshape(draws, *own).split(size) for name, own in shapes.items())
+        blocks = (dict(zip(shapes, own, strict=True)) for own in zip(*pieces, strict=True))
+        return torch.cat([over_draws(log_target, own, at_once=True) for own in blocks]) - log_q

@@ -5,18 +5,19 @@ by Hamiltonian Monte Carlo on p(z | observed cells).
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
-from itertools import groupby
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch, Model, Weights
 from zoo.mcmc.hamiltonian import KEPT, Chains, run_chains
 from zoo.predictive.mixture import Mixture
+from zoo.predictive.passes import as_predicted
 from zoo.predictive.posterior import PosteriorPredictive, even_normals
 from zoo.runtime.isolation import isolated
+from zoo.training.member import Member
 
 _CELLS = 1 << 23
 """Likelihood terms held at once."""
@@ -26,49 +27,65 @@ _CELLS = 1 << 23
 class _Problem:
     """Some rows under one member's draws of the weights. z is (rows, draws, samples, latent)."""
 
-    model: Any
-    networks: Sequence[Callable[[Tensor], Tensor]]
-    y: Tensor
+    member: Member
+    draws: Sequence[Weights]
+    rows: Batch
 
-    def outputs(self, z: Tensor) -> Tensor:
-        inputs = self.model.feed(z, z[..., :0]).unbind(1)
-        each = (
-            network(own.flatten(0, 1)) for network, own in zip(self.networks, inputs, strict=False)
-        )
-        return torch.stack([f.unflatten(0, (len(z), -1)) for f in each], 1)
+    @property
+    def model(self) -> Model:
+        return self.member.model
 
-    def log_likelihood(self, z: Tensor) -> Tensor:
-        return self.model.likelihood(self.outputs(z)).log_prob(self.y[:, None, None])
+    def decode(self, z: Tensor | None, noise: Tensor | None = None) -> tuple[Tensor, ...]:
+        """The likelihood's arguments, z and its log prior. What z leaves out is made of noise."""
+        model, like = self.model, z if noise is None else noise
+        assert like is not None
+
+        def run(weights: Weights, rows: Batch, *given: Tensor | None) -> Tensor:
+            f, z, log_prior, _ = model.decode(weights, rows, *given)
+            return torch.cat([f, z, log_prior[:, None]], 1)
+
+        count, _, samples, _ = like.shape
+        rows, parts = self.rows.unobserved()[torch.arange(count).repeat_interleave(samples)], []
+        for at, weights in enumerate(self.draws[: like.shape[1]]):
+            given = (None if own is None else own[:, at].flatten(0, 1) for own in (z, noise))
+            parts.append(as_predicted(self.member, run)(weights, rows, *given))
+        joined = torch.stack([part.unflatten(0, (count, samples)) for part in parts], 1)
+        f, z, log_prior = joined.split([model.likelihood.width, model.sites.latent, 1], -1)
+        return f, z, log_prior[..., 0]
+
+    def log_likelihood(self, f: Tensor) -> Tensor:
+        return self.model.likelihood(f).log_prob(self.rows.y[:, None, None])
 
     def log_joint(self, z: Tensor) -> Tensor:
-        return self.log_likelihood(z) + self.model.log_prior(z)
+        f, _, log_prior = self.decode(z)
+        return self.log_likelihood(f) + log_prior
 
     def normals(self, count: int, size: int) -> Tensor:
-        draws = even_normals(len(self.networks) * count, size, torch.default_generator)
-        return draws.to(self.y).view(1, -1, count, size)
+        draws = even_normals(len(self.draws) * count, size, torch.default_generator)
+        return draws.to(self.rows.y).view(1, -1, count, size)
 
     def solve(self, chains: int, pool: int, streams: int) -> Chains:
-        candidates = self.model.from_prior(self.normals(pool, self.model.noise_size))
-        weights = self.log_likelihood(candidates).nan_to_num(-1e30, neginf=-1e30).softmax(2)
-        offsets = torch.rand(streams, len(self.networks), 1)
+        f, candidates, _ = self.decode(None, self.normals(pool, self.model.noise_size))
+        weights = self.log_likelihood(f).nan_to_num(-1e30, neginf=-1e30).softmax(2)
+        offsets = torch.rand(streams, len(self.draws), 1)
         levels = ((offsets + torch.randperm(chains)) / chains).to(weights)
         picks = torch.searchsorted(weights.cumsum(2), levels.repeat(len(weights) // streams, 1, 1))
         start = candidates.take_along_dim(picks.clamp(max=pool - 1)[..., None], 2)
         # A sharp posterior lies far from every draw of the prior.
-        guess = self._encoded(start[:, :1, :1]).expand(-1, len(self.networks), -1, -1)
+        guess = self._encoded(start[:, :1, :1]).expand(-1, len(self.draws), -1, -1)
         lead = self.log_joint(guess) - self.log_joint(start).amax(2, keepdim=True)
-        start = torch.where((lead > self.model.latent)[..., None], guess, start)
+        start = torch.where((lead > self.model.sites.latent)[..., None], guess, start)
         return run_chains(self.log_joint, start, streams)
 
     def _encoded(self, z: Tensor) -> Tensor:
         """The encoder's answer, with the gaps filled from its own last answer."""
         centre = z.new_zeros(1, 1, self.model.noise_size)
         if self.model.encodes_gaps:
-            return self.model.propose(self.y[:, :0], self.y, centre)[0][:, None]
+            return self.model.propose(self.rows, centre)[0][:, None]
         for _ in range(3):
-            expected = self.model.likelihood(self.outputs(z)[:, 0, 0]).mean
-            filled = torch.where(self.y.isnan(), expected, self.y)
-            z = self.model.propose(filled[:, :0], filled, centre)[0][:, None]
+            expected = self.model.likelihood(self.decode(z)[0][:, 0, 0]).mean
+            filled = replace(self.rows, y=torch.where(self.rows.y.isnan(), expected, self.rows.y))
+            z = self.model.propose(filled, centre)[0][:, None]
         return z
 
     def log_evidence(self, found: Chains, samples: int) -> Tensor:
@@ -77,29 +94,24 @@ class _Problem:
         count, size = centres.shape[2:]
         each, wide = -(-samples // count), -(-samples // 4)
         near = centres.repeat(1, 1, each, 1) + self.normals(each * count, size) @ shape
-        far = self.model.from_prior(self.normals(wide, self.model.noise_size))
+        far = self.decode(None, self.normals(wide, self.model.noise_size))[1]
         z = torch.cat([near, far.expand(len(near), -1, -1, -1)], 2)
         whiten = torch.linalg.inv(shape.double())
         distances = torch.cdist(z.double() @ whiten, centres.double() @ whiten)
         height = whiten.logdet()[..., None] - size / 2 * math.log(2 * math.pi) + math.log(each)
-        prior = self.model.log_prior(z)
+        f, _, prior = self.decode(z)
         local = ((-distances.square() / 2).logsumexp(3) + height).to(z)
         proposal = torch.logaddexp(local, prior + math.log(wide))
-        return (self.log_likelihood(z) + prior - proposal).logsumexp(2)
+        return (self.log_likelihood(f) + prior - proposal).logsumexp(2)
 
 
 Solved = list[tuple[_Problem, Chains]]
 
 
-def _problems(posterior: PosteriorPredictive, y: Tensor) -> Iterator[_Problem]:
-    for member, draws in groupby(posterior.functions(), key=lambda draw: draw[0]):
-        yield _Problem(member.model, [network for _, network in draws], y)
-
-
 def _typical(parts: Sequence[tuple[_Problem, Tensor]]) -> Tensor:
     """From each member's outputs (rows, draws, samples, width)."""
     outputs = [(problem.model.likelihood, f.transpose(0, 1)) for problem, f in parts]
-    return Mixture(outputs, [f.new_zeros(f.shape[1:3]) for _, f in outputs]).typical()
+    return Mixture(outputs, [f.new_zeros(()) for _, f in outputs]).typical()
 
 
 class RowPosterior:
@@ -124,35 +136,35 @@ class RowPosterior:
         with isolated(seed):
             self._seed = int(torch.randint(2**40, ()))
 
-    def _over_rows(self, y: Tensor, compute: Callable[[Solved], Tensor], each: int = 0) -> Tensor:
+    def _over_rows(self, data: Batch, compute: Callable[[Solved], Tensor], each: int = 0) -> Tensor:
         most = self._posterior.draws * max(self._pool, each, KEPT * self._chains)
         size, parts = max(1, _CELLS // (most * self._width)), []
-        for start in range(0, len(y), size):
+        for start in range(0, len(data), size):
             seed = self._seed + start * self._independent
             with isolated(seed), torch.inference_mode(False), torch.no_grad():
-                rows = y[start : start + size].to(self._posterior.device, copy=True)
+                rows = data[start : start + size].to(self._posterior.device).map(torch.clone)
                 options = self._chains, self._pool, len(rows) if self._independent else 1
-                problems = list(_problems(self._posterior, rows))
+                problems = [_Problem(*own, rows) for own in self._posterior.functions()]
                 parts.append(compute([(own, own.solve(*options)) for own in problems]).cpu())
         return torch.cat(parts)
 
-    def mean(self, y: Tensor) -> Tensor:
+    def mean(self, data: Batch) -> Tensor:
         """The mean of the first member's z: (rows, latent)."""
-        return self._over_rows(y, lambda solved: solved[0][1].path.mean((1, 2)))
+        return self._over_rows(data, lambda solved: solved[0][1].path.mean((1, 2)))
 
-    def typical(self, y: Tensor) -> Tensor:
+    def typical(self, data: Batch) -> Tensor:
         """The mean of each number and the likeliest code of each category: (rows, columns)."""
         return self._over_rows(
-            y, lambda solved: _typical([(p, p.outputs(c.path)) for p, c in solved])
+            data, lambda solved: _typical([(p, p.decode(c.path)[0]) for p, c in solved])
         )
 
-    def sample(self, y: Tensor, count: int, noisy: bool) -> Tensor:
+    def sample(self, data: Batch, count: int, noisy: bool) -> Tensor:
         """(rows, count, columns), each from a chain of its own. Without noise, they are means."""
 
         def compute(solved: Solved) -> Tensor:
             drawn = []
             for problem, chains in solved:
-                f = problem.outputs(chains.path[:, :, -self._chains :]).flatten(1, 2)
+                f = problem.decode(chains.path[:, :, -self._chains :])[0].flatten(1, 2)
                 if noisy:
                     drawn.append(problem.model.likelihood(f).sample())
                 else:
@@ -162,34 +174,36 @@ class RowPosterior:
             order = torch.rand(values.shape[:2], device=values.device).argsort(1)[:, :count]
             return values.take_along_dim(order[..., None], 1)
 
-        return self._over_rows(y, compute)
+        return self._over_rows(data, compute)
 
-    def log_prob(self, y: Tensor, samples: int) -> Tensor:
+    def log_prob(self, data: Batch, samples: int) -> Tensor:
         """The log density of each row's observed cells, from `samples` latents per weight draw."""
 
         def compute(solved: Solved) -> Tensor:
             scores = torch.cat([p.log_evidence(chains, samples) for p, chains in solved], 1)
             return scores.logsumexp(1) - math.log(scores.shape[1])
 
-        return self._over_rows(y, compute, 2 * samples)
+        return self._over_rows(data, compute, 2 * samples)
 
 
-def latent_means(model: Any, y: Tensor) -> Tensor:
+def latent_means(model: Model, data: Batch) -> Tensor:
     """The mean of the top latent under the model's encoder: (rows, top)."""
     half = even_normals(32, model.noise_size, torch.Generator().manual_seed(0))
-    noise = torch.cat([half, -half])[None].to(model.priors.scale)  # exact for a Normal
+    noise = torch.cat([half, -half])[None].to(model.device)  # exact for a Normal
     with isolated(0), torch.no_grad():
-        chunks = (rows.to(noise.device) for rows in y.split(512))
-        draws = (model.propose(rows[:, :0], rows, noise)[0] for rows in chunks)
-        return torch.cat([z[..., -model.top :].mean(1).cpu() for z in draws])
+        chunks = (data[start : start + 512].to(model.device) for start in range(0, len(data), 512))
+        draws = (model.propose(rows, noise)[0] for rows in chunks)
+        return torch.cat([z[..., -model.sites.top :].mean(1).cpu() for z in draws])
 
 
 def decoded(posterior: PosteriorPredictive, top: Tensor) -> Tensor:
     """The typical row for each top latent (rows, top), over one member's weight draws."""
     parts = []
     with isolated(0), torch.no_grad():
-        for rows in top.to(posterior.device).split(1024):
-            (problem,) = _problems(posterior, rows)
-            z = problem.model.from_top(rows[:, None, None]).expand(-1, posterior.draws, -1, -1)
-            parts.append(_typical([(problem, problem.outputs(z))]).cpu())
+        ((member, draws),) = posterior.functions()
+        for own in top.to(posterior.device).split(1024):
+            problem = _Problem(member, draws, Batch.of_inputs(own[:, :0]))
+            z = own[:, None, None].expand(-1, len(draws), -1, -1)
+            f = problem.decode(z, z.new_zeros(*z.shape[:3], member.model.noise_size))[0]
+            parts.append(_typical([(problem, f)]).cpu())
     return torch.cat(parts)

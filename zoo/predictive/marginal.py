@@ -10,29 +10,9 @@ import pyro.distributions as dist
 import torch
 from torch import Tensor
 
-from guides.base import SiteGuide
-from guides.effects import GaussianNoise, integrated
 from zoo.models.families import Family, Normal
-from zoo.models.gp.stack import Stack
 from zoo.models.likelihood import Likelihood
-from zoo.models.priors import Weights
 from zoo.predictive.mixture import Mixture
-from zoo.training.member import Member
-
-
-def marginals(member: Member) -> Callable[[Weights, Tensor], Tensor]:
-    """(weights, x) ↦ the last layer's means, then variances. A Normal guide is integrated out."""
-    stack, guide = member.model.network, member.shared
-    assert isinstance(stack, Stack)
-    name, noise = stack.sites[-1].name, None
-    if isinstance(guide, SiteGuide):
-        noise = guide.factor(name, guide.prototype_trace.nodes[name])[1]
-
-    def run(weights: Weights, x: Tensor) -> Tensor:
-        with integrated(weights[name], noise if isinstance(noise, GaussianNoise) else None):
-            return torch.cat(torch.broadcast_tensors(*stack.marginals(weights, x.flatten(1))), -1)
-
-    return run
 
 
 class _Convolved(Family):
@@ -65,7 +45,7 @@ class MarginalMixture(Mixture):
     def of(
         cls, members: Sequence[tuple[Likelihood, Tensor, Tensor]], paths: Callable[[], Mixture]
     ) -> "MarginalMixture":
-        """From each member's `marginals` (draws, rows, 2·width) and Normal nodes (draws, width).
+        """From each member's `moments` (draws, rows, 2·width) and Normal nodes (draws, width).
 
         The mean of a Normal outcome is integrated exactly, and other outputs over the nodes.
         """
@@ -86,7 +66,7 @@ class MarginalMixture(Mixture):
             parts.append((widened, f))
             plain.append((likelihood, f))
             variances.append(total)
-        ratios = [f.new_zeros(f.shape[1], 1)] * len(parts)
+        ratios = [f.new_zeros(())] * len(parts)
         return cls(parts, ratios, Mixture(plain, ratios), torch.cat(variances).mean((0, 2)), paths)
 
     @cached_property

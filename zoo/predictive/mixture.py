@@ -18,7 +18,7 @@ from zoo.models.likelihood import Likelihood
 class Mixture:
     """Each part is a member's likelihood and its outputs (draws, rows, latent samples, width).
 
-    `log_ratio` (members, rows, latent samples) reweights latents that came from an encoder.
+    Each member's `log_ratio`, (draws, rows, samples) or zero, reweights latents from an encoder.
     Results are in the model's units.
     """
 

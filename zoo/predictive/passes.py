@@ -1,57 +1,73 @@
-"""Running a member's network over many draws of its weights, in passes that suit the cache."""
+"""Running a model over many draws of its weights, in passes that suit the cache."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from guides.laplace import GaussNewtonLaplace
-from zoo.models.gp.stack import Stack
-from zoo.models.priors import Weights
+from zoo.contracts import Batch, Weights
 from zoo.training.member import Member
 
-Function = Callable[[Weights, Tensor], Tensor]
+Function = Callable[..., Tensor]
+"""Takes one draw of the weights first."""
 
 _ACTIVATIONS = 1 << 17
 """Values in one layer of a forward pass, few enough to stay in the processor's cache."""
 
 
+def each_draw(weights: Weights) -> Iterator[Weights]:
+    return (dict(zip(weights, own, strict=True)) for own in zip(*weights.values(), strict=True))
+
+
+def over_draws(function: Function, weights: Weights, *arguments: Any, at_once: bool) -> Tensor:
+    """A model that branches on its tensors cannot be vectorised, and takes the draws in turn."""
+    if at_once:
+        with suppress(RuntimeError):
+            return torch.vmap(lambda own: function(own, *arguments), randomness="different")(
+                weights
+            )
+    results = [function(own, *arguments) for own in each_draw(weights)]
+    return torch.stack(results) if len(results) > 1 else results[0][None]
+
+
 def as_predicted(member: Member, function: Function) -> Function:
-    """A function of the member's weights, linearised for a Laplace approximation."""
-    if isinstance(member.shared, GaussNewtonLaplace) and member.shared.has_precision:
-        return partial(linearised, function, member.shared.mode())
-    return function
+    """The function, linearised in the weights if the guide says so."""
+    mode = member.shared.linearised_at()
+    return function if mode is None else partial(_linearised, function, mode)
 
 
-def outputs(member: Member, function: Function, weights: Weights, inputs: Tensor) -> Tensor:
-    """The function's outputs (draws, rows, width)."""
-    network, apply = member.model.network, as_predicted(member, function)
+def outputs(
+    member: Member, function: Function, weights: Weights, rows: Batch, *per_row: Tensor
+) -> Tensor:
+    """`function(one draw, rows, *per_row)` for every draw: (draws, rows, ...)."""
+    model, apply = member.model, as_predicted(member, function)
     draws = len(next(iter(weights.values())))
-    widest = max(site.shape[0] if site.shape else 1 for site in member.model.priors.sites)
-    if isinstance(network, Stack):
-        # Larger passes than the cache holds, since each one factorises the kernel again.
-        widest = max(widest, 32)
-    rows = min(len(inputs), max(128, _ACTIVATIONS // max(widest, inputs[0].numel())))
-    group = max(1, _ACTIVATIONS // (rows * widest)) if network.vectorised else 1
-    width = member.model.likelihood.width * (1 if function is network else 2)
-    result = inputs.new_empty(draws, len(inputs), width, dtype=torch.float32)
+    # Passes are never narrow, since each has costs of its own, such as factorising a kernel.
+    widest = max(32, *(shape[0] for shape in model.sites.shapes.values() if shape), 1)
+    size = min(len(rows), max(128, _ACTIVATIONS // max(widest, rows.x[0].numel())))
+    group = max(1, _ACTIVATIONS // (size * widest)) if model.vectorised else 1
+    spans = [slice(start, start + size) for start in range(0, len(rows), size)]
+    chunks = [(rows[span], *(values[span] for values in per_row)) for span in spans]
+    result = None
     for first in range(0, draws, group):
-        which = first if group == 1 else slice(first, first + group)
-        own = {name: value[which] for name, value in weights.items()}
-        run = apply if group == 1 else torch.vmap(apply, in_dims=(0, None))
-        for start in range(0, len(inputs), rows):
-            result[which, start : start + rows] = run(own, inputs[start : start + rows])
+        own = {name: value[first : first + group] for name, value in weights.items()}
+        for span, arguments in zip(spans, chunks, strict=True):
+            part = over_draws(apply, own, *arguments, at_once=min(group, draws) > 1)
+            if result is None:
+                result = part.new_empty(draws, len(rows), *part.shape[2:], dtype=torch.float32)
+            result[first : first + group, span] = part
+    assert result is not None
     return result
 
 
-def linearised(function: Function, mode: Weights, weights: Weights, x: Tensor) -> Tensor:
-    mode = {name: value.detach() for name, value in mode.items()}
+def _linearised(function: Function, mode: Weights, weights: Weights, *arguments: Any) -> Tensor:
+    mode = {name: value.detach().expand_as(weights[name]).clone() for name, value in mode.items()}
     offsets = {name: weights[name] - mode[name] for name in mode}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # torch's own use of TorchScript
-        value, change = torch.func.jvp(lambda at: function(weights | at, x), (mode,), (offsets,))[
-            :2
-        ]
-    return value + change
+        found = torch.func.jvp(lambda at: function(weights | at, *arguments), (mode,), (offsets,))
+    return found[0] + found[1]

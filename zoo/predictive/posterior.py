@@ -4,15 +4,16 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 
 import torch
+from pyro.nn import PyroModule
 from torch import Tensor
 from torch.quasirandom import SobolEngine
 
-from zoo.models.gp.stack import Stack
+from zoo.contracts import Batch, Model, Weights
+from zoo.models.handlers import traced
 from zoo.models.likelihood import Likelihood
-from zoo.models.priors import Weights
-from zoo.predictive.marginal import MarginalMixture, marginals
+from zoo.predictive.marginal import MarginalMixture
 from zoo.predictive.mixture import Mixture
-from zoo.predictive.passes import as_predicted, outputs
+from zoo.predictive.passes import each_draw, outputs
 from zoo.runtime.isolation import isolated, seed_of
 from zoo.training.member import Member
 
@@ -43,24 +44,22 @@ class PosteriorPredictive:
             draws = len(members)
         elif draws is None:
             # Each draw of a latent model is run on many latents for each row.
-            each = 8 if model.latent else 200 if model.network.vectorised else 32
+            each = 8 if model.sites.latent else 200 if model.vectorised else 32
             draws = -(-each // len(members)) * len(members)
         generator = torch.Generator().manual_seed(seed_of(seed))
-        self.layout, self.device = model.layout, model.priors.scale.device
+        self.layout, self.device = model.layout, model.device
         self.members, self.draws = members[:draws], draws
         self.noise = torch.zeros(1, 1, 0)
-        if model.latent:
+        if model.sites.latent:
             self.noise = even_normals(samples, model.noise_size, generator)[None]
         self._mean_weights = mean_weights
         self._plan = []
         for index in range(len(self.members)):
             share = torch.arange(index, draws, len(members))
-            blocks = share.split(max(1, _WEIGHTS // model.priors.size))
+            blocks = share.split(max(1, _WEIGHTS // model.sites.size))
             seeds = torch.randint(2**62, (len(blocks),), generator=generator).tolist()
             self._plan.append([(len(block), own) for block, own in zip(blocks, seeds, strict=True)])
-        self._kept: dict[int, Weights] | None = (
-            {} if draws * model.priors.size <= _WEIGHTS else None
-        )
+        self._kept: dict[int, Weights] | None = {} if draws * model.sites.size <= _WEIGHTS else None
 
     def _weights(self, index: int) -> Iterator[Weights]:
         member = self.members[index]
@@ -75,20 +74,17 @@ class PosteriorPredictive:
 
     def _whole(self, index: int) -> Iterator[Weights]:
         """The weights, with whatever else makes each draw one whole function."""
-        network = self.members[index].model.network
+        model = self.members[index].model
         for (count, seed), weights in zip(self._plan[index], self._weights(index), strict=True):
-            if isinstance(network, Stack) and not self._mean_weights:
+            if model.has_paths:
                 with isolated(seed + 1), torch.no_grad():
-                    weights = weights | network.draw_paths(count)
+                    weights = weights | model.draw_paths(count, self._mean_weights)
             yield weights
 
-    def functions(self) -> Iterator[tuple[Member, Callable[[Tensor], Tensor]]]:
-        """Each draw's member, and its network as a fixed, differentiable function of the inputs."""
+    def functions(self) -> Iterator[tuple[Member, list[Weights]]]:
+        """Each member, with its draws as whole functions."""
         for index, member in enumerate(self.members):
-            network = as_predicted(member, member.model.network)
-            for block in self._whole(index):
-                for values in zip(*block.values(), strict=True):
-                    yield member, partial(network, dict(zip(block, values, strict=True)))
+            yield member, [own for block in self._whole(index) for own in each_draw(block)]
 
     def weights(self) -> Weights:
         """All the draws, by site."""
@@ -101,79 +97,106 @@ class PosteriorPredictive:
         size = max(1, _OUTPUTS // (self.draws * self.noise.shape[1] * width + per_row))
         return (slice(start, start + size) for start in range(0, rows, size))
 
-    def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
-        """The predictive distribution. Given y, latents are reweighted encoder draws."""
-        model = self.members[0].model
-        x = model.given(x.to(self.device))
-        if isinstance(model.network, Stack) and not (model.latent or self._mean_weights):
-            members = [self._marginals(index, x) for index in range(len(self.members))]
-            return MarginalMixture.of(members, partial(self._drawn, x, y, noise))
-        return self._drawn(x, y, noise)
+    def mixture(self, rows: Batch, encoded: bool = False, noise: Tensor | None = None) -> Mixture:
+        """The predictive distribution. If `encoded`, latents are reweighted encoder draws."""
+        rows = rows.to(self.device)
+        if self.members[0].model.moments and not self._mean_weights:
+            members = [self._moments(index, rows) for index in range(len(self.members))]
+            return MarginalMixture.of(members, partial(self._drawn, rows, encoded, noise))
+        return self._drawn(rows, encoded, noise)
 
-    def _marginals(self, index: int, x: Tensor) -> tuple[Likelihood, Tensor, Tensor]:
+    def _moments(self, index: int, rows: Batch) -> tuple[Likelihood, Tensor, Tensor]:
         member, moments, nodes = self.members[index], [], []
-        sites = member.model.priors.sites
-        widths = [site.shape[0] for site in sites]
+        assert member.model.moments
+        (run, size), width = member.model.moments(member.shared), member.model.likelihood.width
         for (count, seed), weights in zip(self._plan[index], self._weights(index), strict=True):
-            normals = even_normals(count, sum(widths), torch.Generator().manual_seed(seed))
-            *inner, last = normals.to(self.device).split(widths, 1)
-            noise = {f"{site.name}.noise": own for site, own in zip(sites, inner, strict=False)}
+            normals = even_normals(count, size + width, torch.Generator().manual_seed(seed))
+            inner, last = normals.to(self.device).split([size, width], 1)
             nodes.append(last)
             with isolated(0), torch.no_grad():
-                moments.append(outputs(member, marginals(member), weights | noise, x))
+                noisy = weights | {"noise": inner}
+                moments.append(outputs(member, lambda w, own: run(w, own.x), noisy, rows))
         joined = torch.cat(nodes)
         if len(joined) > 1:
             joined = (joined - joined.mean(0)) / joined.std(0, correction=0)
         return member.model.likelihood, torch.cat(moments), joined
 
-    def _drawn(self, x: Tensor, y: Tensor | None, noise: Tensor | None) -> Mixture:
+    def _drawn(self, rows: Batch, encoded: bool, noise: Tensor | None) -> Mixture:
         parts, log_ratios = [], []
         noise = (self.noise if noise is None else noise).to(self.device, torch.float32)
-        y = None if y is None else y.to(self.device)
+        shape = len(rows), noise.shape[1]
+        repeated = rows.unobserved().map(lambda own: own.repeat_interleave(shape[1], 0))
         for index, member in enumerate(self.members):
+            model, encoded = member.model, encoded and member.model.sites.latent > 0
             with isolated(0), torch.no_grad():
-                inputs, log_ratio = member.model.network_inputs(x, y, noise)
-                network, blocks = member.model.network, self._whole(index)
-                f = torch.cat([outputs(member, network, block, inputs) for block in blocks])
-            parts.append((member.model.likelihood, f.unflatten(1, log_ratio.shape)))
-            log_ratios.append(log_ratio)
+                z, log_q = model.propose(rows, noise) if encoded else (noise.expand(*shape, -1), 0)
+                run, blocks = partial(_decoded, model, encoded), self._whole(index)
+                found = [outputs(member, run, own, repeated, z.flatten(0, 1)) for own in blocks]
+            f = (torch.cat(found) if len(found) > 1 else found[0]).unflatten(1, shape)
+            parts.append((model.likelihood, f[..., :-1] if encoded else f))
+            log_ratios.append(f[..., -1] - log_q if encoded else f.new_zeros(()))
         return Mixture(parts, log_ratios)
 
     @torch.no_grad()
     def over_rows(
         self,
-        compute: Callable[[Mixture, slice], Tensor],
-        x: Tensor,
-        y: Tensor | None = None,
+        compute: Callable[[Mixture, Tensor], Tensor],
+        rows: Batch,
         *,
+        encoded: bool = False,
         axis: int = 0,
         per_row: int = 0,
     ) -> Tensor:
-        """`compute(mixture, rows)` for each chunk of rows, joined along `axis`."""
+        """`compute(mixture, outcomes)` for each chunk of rows, joined along `axis`."""
         result = torch.empty(0)
-        for rows in self.chunks(len(x), per_row):
-            part = compute(self.mixture(x[rows], None if y is None else y[rows]), rows)
-            if rows.start == 0:
-                result = part.new_empty(*part.shape[:axis], len(x), *part.shape[axis + 1 :])
-            result.narrow(axis, rows.start, part.shape[axis]).copy_(part)
+        for span in self.chunks(len(rows), per_row):
+            part = compute(self.mixture(rows[span], encoded), rows.y[span].to(self.device))
+            if span.start == 0:
+                result = part.new_empty(*part.shape[:axis], len(rows), *part.shape[axis + 1 :])
+            result.narrow(axis, span.start, part.shape[axis]).copy_(part)
         return result
 
-    def log_prob(self, x: Tensor, y: Tensor) -> Tensor:
+    def log_prob(self, rows: Batch) -> Tensor:
         """log p(y | x) for each row, importance-sampled over any latent."""
-        y = y.to(self.device)
-        return self.over_rows(lambda mixture, rows: mixture.log_prob(y[rows]), x, y)
+        return self.over_rows(lambda mixture, y: mixture.log_prob(y), rows, encoded=True)
 
     @torch.no_grad()
-    def simulate(self, x: Tensor, draw: Tensor, noisy: bool = True) -> Tensor:
+    def simulate(self, rows: Batch, draw: Tensor, noisy: bool = True) -> Tensor:
         """Outcomes (n, rows, columns) from these weight draws, with a fresh latent for each row.
 
         Without noise they are typical rows, averaged over all draws. Call it under `isolated`.
         """
         parts = []
-        for rows in self.chunks(len(x)):
-            mixture = self.mixture(x[rows], noise=torch.randn(len(x[rows]), *self.noise.shape[1:]))
+        for own in (rows[span] for span in self.chunks(len(rows))):
+            mixture = self.mixture(own, noise=torch.randn(len(own), *self.noise.shape[1:]))
             parts.append(mixture.sample(draw) if noisy else mixture.typical()[None])
         return torch.cat(parts, 1)
+
+
+def _decoded(model: Model, encoded: bool, weights: Weights, rows: Batch, latent: Tensor) -> Tensor:
+    """The likelihood's arguments. `latent` is noise, or if `encoded` z, whose log prior follows."""
+    if encoded:
+        f, _, log_prior, _ = model.decode(weights, rows, z=latent)
+        return torch.cat([f, log_prior[:, None]], 1)
+    if quick := model.outputs:
+        return quick(weights, rows.x)
+    return model.decode(weights, rows, noise=latent).f
+
+
+class Untrained(Member):
+    """A member's model with its prior for a guide. It shares the model and leaves it unchanged."""
+
+    def __init__(self, member: Member) -> None:
+        PyroModule.__init__(self)
+        self.__dict__.update(model=member.model, guide=None)
+
+    def draw(self, count: int) -> Weights:
+        names, runs = (
+            self.model.sites.shapes,
+            (traced(self.model, self.example()) for _ in range(count)),
+        )
+        values = zip(*([own[name]["value"] for name in names] for own in runs), strict=True)
+        return dict(zip(names, map(torch.stack, values), strict=True))
 
 
 def even_normals(count: int, size: int, generator: torch.Generator) -> Tensor:
@@ -183,14 +206,16 @@ def even_normals(count: int, size: int, generator: torch.Generator) -> Tensor:
     return torch.special.ndtri(uniform + 2**-31).float()
 
 
-def generate(members: Sequence[Member], x: Tensor, seed: int | None, noisy: bool = True) -> Tensor:
-    """One outcome for each row of x, with the rows spread over many draws of the weights."""
+def generate(
+    members: Sequence[Member], rows: Batch, seed: int | None, noisy: bool = True
+) -> Tensor:
+    """One outcome for each row, with the rows spread over many draws of the weights."""
     with isolated(seed):
-        result = torch.empty(len(x), members[0].model.likelihood.columns)
+        result = torch.empty(len(rows), members[0].model.likelihood.columns)
         first = int(torch.randint(len(members), ()))
-        groups = torch.randperm(len(x)).tensor_split(min(len(x), 32 * len(members)))
-        for index, rows in enumerate(groups, first):
+        groups = torch.randperm(len(rows)).tensor_split(min(len(rows), 32 * len(members)))
+        for index, own in enumerate(groups, first):
             member, own_seed = members[index % len(members)], int(torch.randint(2**62, ()))
             posterior = PosteriorPredictive([member], 1, own_seed, samples=1)
-            result[rows] = posterior.simulate(x[rows], torch.tensor([0]), noisy)[0].cpu()
+            result[own] = posterior.simulate(rows[own], torch.tensor([0]), noisy)[0].cpu()
     return result

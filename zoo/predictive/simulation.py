@@ -2,17 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from guides.laplace import GaussNewtonLaplace
-from zoo.models.priors import Weights
-from zoo.models.windows import filled
+from zoo.contracts import Batch, Model, Weights
+from zoo.models.windows import filled, window
 from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.mixture import Mixture
-from zoo.predictive.passes import linearised
+from zoo.predictive.passes import as_predicted, over_draws
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.runtime.isolation import isolated
 from zoo.training.member import Member
@@ -21,20 +20,13 @@ DRAWS, PAIRS = 48, 3
 """Function draws, and the opposite pairs of noisy runs along each."""
 
 
-class Stretch(NamedTuple):
-    """The controls of some steps, and the last `lags` rows before them if they are known."""
-
-    controls: Tensor
-    history: Tensor | None
-
-    @classmethod
-    def after(cls, x: Tensor, y: Tensor, first: int, lags: int) -> "Stretch":
-        """A sequence from step `first` on."""
-        return cls(x[first:], history_of(x[:first], y[:first], lags))
+def window_after(sequence: Batch, first: int, lags: int) -> Tensor:
+    """The window that simulates a sequence from step `first` on."""
+    return window(sequence.x[first:], history_of(sequence[:first], lags), lags, sequence.y.shape[1])
 
 
-def history_of(x: Tensor, y: Tensor, lags: int) -> Tensor:
-    return torch.cat([x, filled(y)], 1)[-lags:]
+def history_of(past: Batch, lags: int) -> Tensor:
+    return torch.cat([past.x, filled(past.y)], 1)[-lags:]
 
 
 @dataclass(frozen=True)
@@ -57,22 +49,19 @@ class _Runs(Mixture):
         return result
 
 
-def _simulated(member: Member, weights: Weights, stretches: Any) -> Tensor:
-    network: Any = member.model.network
+def _run_free(model: Model, weights: Weights, windows: Sequence[Tensor]) -> Tensor:
+    """`Model.simulate` by way of `forward`. The runs' mean stands for one without noise."""
 
-    def run(weights: Weights, stretches: Any) -> Tensor:
-        return torch.cat(network.simulate(weights, stretches, PAIRS), 1)
+    def run(own: Weights) -> Tensor:
+        batches = (Batch.of_inputs(one.expand(2 * PAIRS, -1, -1)) for one in windows)
+        return torch.cat([model.decode(own, rows).f for rows in batches], 1).transpose(0, 1)
 
-    if isinstance(member.shared, GaussNewtonLaplace) and member.shared.has_precision:
-        mode = {
-            name: at.expand_as(weights[name]).clone() for name, at in member.shared.mode().items()
-        }
-        return linearised(run, mode, weights, stretches)
-    return run(weights, stretches)
+    runs = over_draws(run, weights, at_once=True)
+    return torch.cat([runs.mean(2, keepdim=True), runs], 2)
 
 
 class Simulation(PosteriorPredictive):
-    """Runs through some stretches, laid end to end. A row's only input is its number, in `steps`.
+    """Runs through some windows, laid end to end. A row's only input is its number, in `steps`.
 
     A draw is one function for every layer. The start, the shocks and the observation noise vary
     within it, so they count as aleatoric.
@@ -81,35 +70,40 @@ class Simulation(PosteriorPredictive):
     def __init__(
         self,
         members: Sequence[Member],
-        stretches: Sequence[Stretch],
+        windows: Sequence[Tensor],
         draws: int | None = None,
         seed: int | None = 0,
     ) -> None:
         super().__init__(members, draws or -(-DRAWS // len(members)) * len(members), seed)
-        self.noise = torch.zeros(1, 2 * PAIRS, 0)
-        self.steps = torch.arange(sum(len(stretch.controls) for stretch in stretches))
-        moved = [[None if t is None else t.to(self.device) for t in own] for own in stretches]
-        self._outputs = []
+        self.noise, self._outputs = torch.zeros(1, 2 * PAIRS, 0), []
+        windows = [own.to(self.device) for own in windows]
         for index, member in enumerate(self.members):
-            blocks = []
-            for (_, own_seed), weights in zip(self._plan[index], self._weights(index), strict=True):
-                with isolated(own_seed + 1), torch.no_grad():
-                    blocks.append(_simulated(member, weights, moved))
+            model, blocks = member.model, []
+            run = (
+                partial(model.simulate, pairs=PAIRS)
+                if model.simulate
+                else partial(_run_free, model)
+            )
+            for (count, own), weights in zip(self._plan[index], self._weights(index), strict=True):
+                with isolated(own + 1), torch.no_grad():
+                    whole = weights | model.draw_paths(count)
+                    blocks.append(as_predicted(member, run)(whole, windows))
             self._outputs.append(torch.cat(blocks))
+        self.steps = torch.arange(self._outputs[0].shape[1])
 
-    def mixture(self, x: Tensor, y: Tensor | None = None, noise: Tensor | None = None) -> Mixture:
-        outputs = [own[:, x] for own in self._outputs]
+    def mixture(self, rows: Batch, encoded: bool = False, noise: Tensor | None = None) -> Mixture:
+        outputs = [own[:, rows.x] for own in self._outputs]
         parts = [
             (member.model.likelihood, own[:, :, 1:])
             for member, own in zip(self.members, outputs, strict=True)
         ]
-        equal = [outputs[0].new_zeros(len(x), 2 * PAIRS)] * len(parts)
+        equal = [outputs[0].new_zeros(())] * len(parts)
         return _Runs(parts, equal, torch.cat([own[:, :, 0] for own in outputs]))
 
-    def evidence(self, y: Tensor) -> HeldOutPredictions:
+    def held_out(self, y: Tensor) -> HeldOutPredictions:
         """What the checks need to know about outcomes y of these steps."""
-        y = y.to(self.device)
+        rows = Batch(self.steps, y)
         with isolated(0):
-            pit = self.over_rows(lambda mixture, rows: mixture.pit(y[rows]), self.steps)
-        mean = self.over_rows(lambda mixture, _: mixture.moments()[0], self.steps)
+            pit = self.over_rows(lambda mixture, own: mixture.pit(own), rows)
+        mean = self.over_rows(lambda mixture, _: mixture.moments()[0], rows)
         return {name: v.cpu().numpy() for name, v in {"y": y, "mean": mean, "pit": pit}.items()}

@@ -1,44 +1,59 @@
 """Matching a recipe to the user's data: each column's likelihood, and the rows as tensors."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from zoo.contracts import Layout
+from zoo.contracts import Batch, Layout
 from zoo.data import Images, Schema, Table, prepare
 from zoo.data.arrays import Arrays
 from zoo.data.reading.files import several
 from zoo.data.reading.sources import is_numeric, native
+from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
 from zoo.models.adopted import outputs_of
-from zoo.models.families import CLASSES, COUNTS
+from zoo.models.families import CLASSES, family_of
 from zoo.models.families.warping import looks_normal
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
+from zoo.preparation.encoding import encode, scales
 from zoo.preparation.pilot import choose_likelihood
-from zoo.results.fit import encode
-from zoo.results.units import scales
 
 
-def describe(
-    recipe: Recipe, data: Any, y: Any, **reading: Any
-) -> tuple[Schema, Layout, Tensor, Tensor]:
-    """The schema, the model's layout, and the training rows (x, y) as the model takes them."""
+class TrainingData(NamedTuple):
+    """With a scratch file, `rows` is a random sample, and the file has the rest."""
+
+    schema: Schema
+    layout: Layout
+    rows: Batch
+    scratch: ScratchFile | None = None
+    hashes: tuple[str, ...] = ()
+    """Of each rank's scratch file."""
+
+    def can_hold_out(self, wanted: int, asked: bool) -> int:
+        """Held-out rows come from the sample, which must keep some training rows too."""
+        most = 3 * len(self.rows) // 4
+        if asked and wanted > most:
+            notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
+        return min(wanted, most)
+
+
+def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
     classes = None if recipe.likelihood == "auto" else recipe.likelihood in CLASSES
-    network = recipe.options().get("network")
-    if recipe.options().get("pretrained"):
+    network = recipe.own_network
+    if recipe.keeps_units:
         reading["standardize"] = False  # its weights already expect the user's units
     if network is not None and y is not None and is_numeric(array := native(data)):
-        schema, inputs, outcomes = _for_network(recipe, array, y, classes, reading)
+        schema, inputs, outcomes = _for_network(recipe, network, array, y, classes, reading)
     else:
         schema, inputs, outcomes = prepare(
             data, y, latent=recipe.is_latent, classes=classes, **reading
         )
-    x, values = encode(schema, inputs, outcomes)
-    codec = schema.outcomes
+    rows = encode(schema, inputs, outcomes)
+    x, values, codec = rows.x, rows.y, schema.outcomes
     if isinstance(codec, Images):
         if schema.inputs is not None and not recipe.is_latent:
             raise DataError("y holds images. Give one value or one row of values for each input.")
@@ -60,7 +75,7 @@ def describe(
         input_units=_input_units(schema.inputs),
         locations=_locations(recipe, schema.inputs),
     )
-    return schema, layout, x, values
+    return TrainingData(schema, layout, replace(rows, y=values))
 
 
 def _input_units(codec: Any) -> tuple[float, ...]:
@@ -80,15 +95,14 @@ def _locations(recipe: Recipe, codec: Any) -> tuple[float, ...]:
 
 
 def _for_network(
-    recipe: Recipe, array: np.ndarray, y: Any, classes: Any, reading: Any
+    recipe: Recipe, network: nn.Module, array: np.ndarray, y: Any, classes: Any, reading: Any
 ) -> tuple[Schema, Any, Any]:
     """An array goes to a user's module in its own shape, unless only images in ours will do."""
     if several(reading["drop"]):
         raise DataError("An array goes to your network whole, so drop does not apply.")
-    network, pretrained = (recipe.options()[name] for name in ("network", "pretrained"))
     if array.ndim in (3, 4) and not recipe.tokens:
         # A trained network expects floats on its own scale, which ours would change.
-        if array.dtype == np.uint8 or not (pretrained or _accepts(network, array)):
+        if array.dtype == np.uint8 or not (recipe.keeps_units or _accepts(network, array)):
             pictured = prepare(array, y, classes=classes, **reading)
             if _accepts(network, pictured[0].inputs.features(array[:2])):  # type: ignore[union-attr]
                 return pictured
@@ -111,7 +125,7 @@ def _accepts(network: nn.Module, rows: np.ndarray) -> bool:
     return True
 
 
-def _pixel_family(recipe: Recipe, images: Images) -> str:
+def _pixel_family(recipe: Recipe, images: Images) -> Any:
     if recipe.likelihood == "auto":
         return "bernoulli" if images.binary and recipe.noise == "auto" else "normal"
     if recipe.likelihood not in ("bernoulli", "normal", "student-t"):
@@ -126,10 +140,10 @@ def _pixel_family(recipe: Recipe, images: Images) -> str:
 
 def _column_families(
     recipe: Recipe, table: Table, outcomes: Any, x: Tensor
-) -> tuple[tuple[str, ...], Table]:
+) -> tuple[tuple[Any, ...], Table]:
     """Each column's family, and the table with its numbers scaled as that family needs."""
     families, values = [], table.values(outcomes)
-    network = recipe.options().get("network")
+    network = recipe.own_network
     by_pilot = (recipe.likelihood, recipe.noise) == ("auto", "auto") and x.dim() == 2
     by_pilot = by_pilot and not recipe.is_latent and network is None
     by_shape = recipe.likelihood == "auto" and recipe.shapes_columns and not x.shape[1]
@@ -152,9 +166,7 @@ def _column_families(
             family = "warped"
         if not column.classes:
             check_support(family, torch.as_tensor(values[:, at]), repr(column.name))
-        if family in COUNTS:
-            table = table.rescaled(at, 0, 1)
-        elif family == "log-normal":
-            table = table.rescaled(at, 0, np.exp(np.nanmean(np.log(values[:, at]))))
+        if unit := family_of(family).unit(values[:, at]):
+            table = table.rescaled(at, 0, unit)
         families.append(family)
     return tuple(families), table

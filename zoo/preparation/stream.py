@@ -10,13 +10,12 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from zoo.contracts import Layout
+from zoo.contracts import Batch, Layout
 from zoo.data import Schema, Table
 from zoo.data.reading.files import several
 from zoo.data.schema import check_lengths
@@ -25,35 +24,16 @@ from zoo.data.streaming.chunks import Held, Parquet, large, within
 from zoo.data.streaming.extremes import Extremes
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, Notice, notify
-from zoo.models import GPLVM
 from zoo.models.families import CLASSES
 from zoo.models.recipe import Recipe, check_support
 from zoo.preparation import columns
-from zoo.results.fit import encode
+from zoo.preparation.columns import TrainingData
+from zoo.preparation.encoding import encode
 from zoo.runtime.archive import digest
 from zoo.runtime.ranks import Ranks
 
 CHUNK_CELLS = 1 << 21
 SAMPLE_CELLS, SAMPLE_ROWS, FEWEST_SAMPLE_ROWS = 1 << 23, 100_000, 256
-
-
-class Rows(NamedTuple):
-    """The training data. With a scratch file, x and y are a random sample, and it has the rest."""
-
-    schema: Schema
-    layout: Layout
-    x: Tensor
-    y: Tensor
-    scratch: ScratchFile | None = None
-    spooled: tuple[str, ...] = ()
-    """A hash of each rank's scratch file."""
-
-    def can_hold_out(self, wanted: int, asked: bool) -> int:
-        """Held-out rows come from the sample, which must keep some training rows too."""
-        most = 3 * len(self.x) // 4
-        if asked and wanted > most:
-            notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
-        return min(wanted, most)
 
 
 class Stream:
@@ -71,10 +51,8 @@ class Stream:
     def of(cls, recipe: Recipe, data: Any, y: Any, ranks: Ranks) -> "Stream | None":
         """None if the data is to be read whole."""
         source, outcomes = large(data), large(y)
-        if isinstance(recipe, GPLVM) and (known := source or outcomes):
-            outline = Layout(known.shape[0], None, ("normal",), (0,), (1.0,))
-            if recipe.settle(outline).encoder is False:  # It keeps a latent for every row.
-                return None
+        if (known := source or outcomes) and not recipe.streams(known.shape[0]):
+            return None
         if isinstance(outcomes, Held):
             return cls(source or Held(data), outcomes, ranks)
         return cls(source, None if y is None else Held(y), ranks) if source else None
@@ -83,7 +61,9 @@ class Stream:
         for start, chunk in self._data.chunks(self._span, size):
             yield start, chunk, self._y and self._y.at(start, start + len(chunk))
 
-    def describe(self, recipe: Recipe, seed: int, closing: ExitStack, **reading: Any) -> Rows:
+    def describe(
+        self, recipe: Recipe, seed: int, closing: ExitStack, **reading: Any
+    ) -> TrainingData:
         """As `columns.describe`. The scratch file lasts as long as `closing`."""
         count = self._data.shape[0]
         wanted = min(max(SAMPLE_CELLS // self._width, FEWEST_SAMPLE_ROWS), SAMPLE_ROWS, count)
@@ -97,10 +77,10 @@ class Stream:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Left out \d+ of \d+ rows", Notice)
             try:
-                schema, layout, x, y = columns.describe(recipe, seen[0], seen[1], **reading)
+                schema, layout, like, *_ = columns.describe(recipe, seen[0], seen[1], **reading)
             except DataError as error:  # Such a number would count within the sample.
                 raise DataError(re.sub(r" in row \d+", "", str(error))) from None
-        scratch = ScratchFile(x.numpy(), y.numpy(), self._span.stop - self._span.start)
+        scratch = ScratchFile(like, self._span.stop - self._span.start)
         closing.callback(scratch.close)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*are treated as gaps", Notice)  # said above
@@ -132,37 +112,37 @@ class Stream:
 
     def _encode(
         self, schema: Schema, layout: Layout, sample: np.ndarray, scratch: ScratchFile, seed: int
-    ) -> Rows:
+    ) -> TrainingData:
         shuffler = np.random.default_rng([seed, self._ranks.rank])
         kept, hashes, gaps = [], [], False
         size = max(1, min(self._size, 4 * CHUNK_CELLS // scratch.row_bytes))
         for start, chunk, outcomes in self._chunks(size):
             try:
-                x, y = encode(schema, *schema.split(chunk, outcomes))
-                _check(schema, layout, y)
+                rows = encode(schema, *schema.split(chunk, outcomes))
+                _check(schema, layout, rows.y)
             except DataError as error:
                 raise DataError(
                     f"Among rows {start:,} to {start + len(chunk):,}: {error}"
                 ) from None
-            usable = (~y.isnan().all(1)).numpy() | (schema.inputs is None)
-            sampled = np.zeros(len(x), bool)
-            sampled[within(sample, start, len(x))] = True
+            usable = (~rows.y.isnan().all(1)).numpy() | (schema.inputs is None)
+            sampled = np.zeros(len(rows), bool)
+            sampled[within(sample, start, len(rows))] = True
             others = shuffler.permutation(np.flatnonzero(usable & ~sampled))
-            scratch.append(x.numpy()[others], y.numpy()[others])
-            kept.append((x.numpy()[usable & sampled], y.numpy()[usable & sampled]))
-            hashes.append(digest([x, y]))
-            gaps |= bool(y[usable].isnan().any())
-        shares, hashed, holed, spooled = zip(
+            scratch.append(rows[others])
+            kept.append(rows[usable & sampled])
+            hashes.append(digest(rows.fields().values()))
+            gaps |= bool(rows.y[usable].isnan().any())
+        shares, hashed, holed, written = zip(
             *self._ranks.gather((kept, "".join(hashes), gaps, scratch.rows)), strict=True
         )
-        pieces = zip(*(piece for share in shares for piece in share), strict=True)
-        x, y = (torch.as_tensor(np.concatenate(parts)) for parts in pieces)
-        rows, count = len(x) + sum(spooled), self._data.shape[0]
-        if len(x) < 2:
-            raise DataError(f"Only {rows:,} of {count:,} rows have an outcome. Pass just those.")
-        if rows < count:
-            notify(f"Left out {count - rows} of {count} rows that have no outcome.")
-        return Rows(schema, replace(layout, rows=rows, gaps=any(holed)), x, y, scratch, hashed)
+        rows = Batch.cat([piece for share in shares for piece in share])
+        total, count = len(rows) + sum(written), self._data.shape[0]
+        if len(rows) < 2:
+            raise DataError(f"Only {total:,} of {count:,} rows have an outcome. Pass just those.")
+        if total < count:
+            notify(f"Left out {count - total} of {count} rows that have no outcome.")
+        layout = replace(layout, rows=total, gaps=any(holed))
+        return TrainingData(schema, layout, rows, scratch, hashed)
 
 
 def _check(schema: Schema, layout: Layout, y: Tensor) -> None:

@@ -4,17 +4,15 @@ from collections.abc import Sequence
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.diagnostics import Check, chains, checks
 from zoo.diagnostics.diagnosis import inapplicable
 from zoo.io.record import Record
-from zoo.mcmc.draws import Draws
-from zoo.models.bnn import BNNModel
 from zoo.predictive.held_out import shuffled, spread_out
 from zoo.predictive.importance import log_ratios
 from zoo.predictive.posterior import PosteriorPredictive
-from zoo.results.units import log_jacobian
+from zoo.preparation.encoding import log_jacobian
 from zoo.training.member import Member
 from zoo.tuning.recalibration import Correction
 
@@ -25,7 +23,7 @@ _RATIO_WORK, _RATIO_WEIGHTS = 5e9, 2e6
 
 def chain_draws(members: Sequence[Member]) -> int:
     """The draws in all chains, or zero for a guide."""
-    return sum(len(member.guide.weights) for member in members if isinstance(member.guide, Draws))
+    return sum(len(chain.weights) for member in members if (chain := member.shared.chain))
 
 
 def elbo(record: Record) -> float:
@@ -40,7 +38,7 @@ def elbo(record: Record) -> float:
     assert record.data is not None
     last = slice(-max(settings["steps"] // 10, 1), None)
     means = {name: np.nanmean(values[last], dtype=float) for name, values in record.history.items()}
-    units = log_jacobian(layout, record.data[1]).mean()
+    units = log_jacobian(layout, record.data.y).mean()
     return float(layout.rows * (means["likelihood"] - means["local_kl"] + units) - means["kl"])
 
 
@@ -50,9 +48,9 @@ def _first(obstacles: dict[str, object]) -> str | None:
 
 def _no_density(first: Member) -> dict[str, object]:
     return {
-        "the model has latent values for each row": first.model.latent,
-        "the guide covers only a GP's inducing values": not isinstance(first.model, BNNModel),
-        "the guide has no density": first.is_point or "p" in first.hyperparameters(),
+        "the model has latent values for each row": first.model.sites.latent,
+        "the guide covers only a GP's inducing values": first.model.has_paths,
+        "the guide has no density": not first.shared.has_density,
     }
 
 
@@ -68,36 +66,35 @@ def leave_one_out(record: Record) -> Check:
     if why := _first(obstacles):
         return inapplicable("loo", why)
     assert record.data is not None
-    x, y = spread_out(*record.data)
-    draws = sampled or (1000 if first.model.network.vectorised else 200)
+    rows = spread_out(record.data)
+    draws = sampled or (1000 if first.model.vectorised else 200)
     posterior = PosteriorPredictive(record.members, draws)
-    on_device = y.to(posterior.device)
-    scores = posterior.over_rows(lambda m, rows: m.log_likelihood(on_device[rows]), x, axis=1)
-    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, y))
+    scores = posterior.over_rows(lambda mixture, y: mixture.log_likelihood(y), rows, axis=1)
+    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, rows.y))
 
 
 def _ratio_draws(first: Member) -> int:
-    weights, rows = first.model.priors.size, first.model.layout.rows
+    weights, rows = first.model.sites.size, first.model.layout.rows
     return int(min(_MOST_DRAWS, _RATIO_WORK / (weights * rows), _RATIO_WEIGHTS / weights))
 
 
 def _no_ratios(record: Record) -> str | None:
     first = record.members[0]
-    large = _ratio_draws(first) < _FEWEST_DRAWS or not first.model.network.vectorised
+    large = _ratio_draws(first) < _FEWEST_DRAWS or not first.model.vectorised
     obstacles = {"a sampler has no guide": chain_draws(record.members), **_no_density(first)}
     return _first(obstacles | {"it is worked out only for small dense networks": large})
 
 
-def guide_ratios(record: Record, x: Tensor, y: Tensor) -> dict[str, np.ndarray]:
+def guide_ratios(record: Record, rows: Batch) -> dict[str, np.ndarray]:
     """The first member's importance ratios, under the noise that it was trained with."""
     first = record.members[0]
-    if _no_ratios(record) or len(x) < first.model.layout.rows:
+    if _no_ratios(record) or len(rows) < first.model.layout.rows:
         return {}
     families = first.model.likelihood.families
     corrections = [(family.widen, family.extra) for family in families]
-    Correction.none(y[0].to(first.model.priors.scale)).apply([first])
+    Correction.none(rows.y[0].to(first.model.device)).apply([first])
     try:
-        ratios = log_ratios(first, x, y, record.settings["kl_weight"], _ratio_draws(first))
+        ratios = log_ratios(first, rows, record.settings["kl_weight"], _ratio_draws(first))
     finally:
         for family, correction in zip(families, corrections, strict=True):
             family.widen, family.extra = correction
@@ -110,15 +107,17 @@ def k_hat(record: Record) -> Check:
     return inapplicable("k-hat", _no_ratios(record) or "it needs all the training rows at once")
 
 
-def mixed(members: Sequence[Member], x: Tensor) -> Check:
+def mixed(members: Sequence[Member], data: Batch) -> Check:
     """Whether the chains agree on the noise, and on the network's outputs at and between rows.
 
     The data pins the outputs at its rows, so chains that differ do so first in its gaps.
     """
-    rows = shuffled(x, x, 25)[0]
+    rows = shuffled(data, 25).x
     if rows.is_floating_point():
         rows = torch.cat([rows, (rows + rows.roll(1, 0)) / 2])
-    outputs = PosteriorPredictive(members, chain_draws(members)).mixture(rows).parts
+    outputs = (
+        PosteriorPredictive(members, chain_draws(members)).mixture(Batch.of_inputs(rows)).parts
+    )
     fitted = []
     for member, (likelihood, f) in zip(members, outputs, strict=True):
         # Logits are known only up to a constant.
@@ -128,8 +127,8 @@ def mixed(members: Sequence[Member], x: Tensor) -> Check:
             else piece
             for family, group, piece in likelihood.parts(f)
         ]
-        fitted.append(torch.cat([*(each.flatten(1) for each in own), member.guide.noise], 1))
-    weights = torch.stack([member.guide.weights for member in members])
+        fitted.append(torch.cat([*(each.flatten(1) for each in own), member.shared.chain.noise], 1))
+    weights = torch.stack([member.shared.chain.weights for member in members])
     return chains.convergence(torch.stack(fitted).cpu().numpy(), weights.cpu().numpy())
 
 
@@ -137,5 +136,5 @@ def divergences(members: Sequence[Member]) -> Check:
     if not chain_draws(members):
         return inapplicable("divergences", "only a sampler has them")
     return chains.divergences(
-        torch.cat([member.guide.diverging for member in members]).cpu().numpy()
+        torch.cat([member.shared.chain.diverging for member in members]).cpu().numpy()
     )

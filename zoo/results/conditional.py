@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-import torch
 
 from zoo.diagnostics import plots
 from zoo.predictive.held_out import spread_out
@@ -21,15 +20,15 @@ class ConditionalImageFit(ScoringFit):
         self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
     ) -> np.ndarray:
         """`n` images for the inputs in `given`, which is one row or `n` rows."""
-        x, noisy = inputs_for(self.schema, n, given), self.model.layout.is_noisy(noise)
-        values = generate(self._record.members, x, seed, noisy)
+        rows, noisy = inputs_for(self.schema, n, given), self.model.layout.is_noisy(noise)
+        values = generate(self._record.members, rows, seed, noisy)
         return np.asarray(self.schema.outcomes.decode(values, sample=True))
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Images generated for the inputs of `data` or the training rows, beside the real ones."""
         if data is None and self._record.data is None:
             return plots.loss(self.history["loss"])
-        x, real = spread_out(*self._rows(data, y), 64)
-        drawn = generate(self._record.members, torch.as_tensor(x), 0, noisy=False)
+        real = spread_out(self._rows(data, y), 64)
+        drawn = generate(self._record.members, real, 0, noisy=False)
         layout = self.model.layout
-        return plots.latent_images(pictures(layout, drawn), pictures(layout, real), None, None)
+        return plots.latent_images(pictures(layout, drawn), pictures(layout, real.y), None, None)

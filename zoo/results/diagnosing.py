@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.diagnostics import Check, Diagnosis, checks, outcomes, tails
 from zoo.diagnostics.diagnosis import completed, inapplicable, skipped
@@ -27,72 +27,76 @@ def convergence(loss: np.ndarray, last_gain: tuple[float, float] | None, columns
     return checks.stopped_improving(gain / columns, error / columns, len(loss))
 
 
-def examined(record: Record, evidence: HeldOutPredictions | None) -> Record:
+def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     """A new fit's record, with the verdicts and summaries that need its training rows."""
     assert record.data is not None
-    x, y = record.data
-    model, few = record.members[0].model, shuffled(x, y, 1000)
-    record = replace(record, summary=points.standard_units(record, few[1]))
-    seen = gather(record.members, *spread_out(*few, 500 if predicts(model.layout) else 200))
+    rows = record.data
+    model, few = record.members[0].model, shuffled(rows, 1000)
+    record = replace(record, summary=points.standard_units(record, few.y))
+    seen = gather(record.members, spread_out(few, 500 if predicts(model.layout) else 200))
     summary = record.summary | {"train_log_density": np.sort(seen["log_density"])}
-    summary |= approximation.guide_ratios(record, x, y) | {"digest": _digest(x, y)}
+    summary |= approximation.guide_ratios(record, rows) | {"digest": _digest(rows)}
     for column in _plain_normals(record):
         summary[f"shape_scores{column}"] = tails.shape_scores(*_errors(seen, column))
-    summary |= outline(record, *few)
-    if evidence is not None and "pit" in evidence:
-        summary["pit_counts"] = pit_counts(evidence)
+    summary |= outline(record, few)
+    if predictions is not None and "pit" in predictions:
+        summary["pit_counts"] = pit_counts(predictions)
     record = replace(record, summary=summary)
-    verdicts = _judge(record, seen, seen=True) if evidence is None else _judge(record, evidence)
-    if model.latent:
-        verdicts.append(points.latent_use(record, x, y))
+    verdicts = (
+        _judge(record, seen, seen=True) if predictions is None else _judge(record, predictions)
+    )
+    if model.sites.latent:
+        verdicts.append(points.latent_use(record, rows))
     if not predicts(model.layout):
-        verdicts += points.sample_checks(record, x, y)
+        verdicts += points.sample_checks(record, rows)
     return replace(record, held_out=verdicts)
 
 
-def outline(record: Record, x: Tensor, y: Tensor) -> dict[str, np.ndarray]:
+def outline(record: Record, rows: Batch) -> dict[str, np.ndarray]:
     """The part of the summary that `distance` needs."""
     if record.spec.layout.integer_inputs:
         return {}
-    return outline_of(points.located(record, x, y), len(points.number_names(record)))
+    return outline_of(points.located(record, rows), len(points.number_names(record)))
 
 
-def _digest(x: Tensor, y: Tensor) -> np.ndarray:
+def _digest(rows: Batch) -> np.ndarray:
     """Tells the training rows when they are given again, even to a fit saved without them."""
-    rows = (each.float().nan_to_num() for each in shuffled(x, y, 1000))
-    return np.array(bytearray.fromhex(digest(rows)))
+    fields = shuffled(rows, 1000).fields().values()
+    return np.array(bytearray.fromhex(digest(each.float().nan_to_num() for each in fields)))
 
 
 def _plain_normals(record: Record) -> list[int]:
     """The predicted columns whose noise is Normal, with no latent to reshape it."""
     model = record.members[0].model
-    families = model.layout.families if predicts(model.layout) and not model.latent else ()
+    families = model.layout.families if predicts(model.layout) and not model.sites.latent else ()
     return [column for column, family in enumerate(families) if family == "normal"]
 
 
-def _errors(evidence: HeldOutPredictions, column: int) -> tuple[np.ndarray, np.ndarray]:
-    return evidence["mean"][:, column] - evidence["y"][:, column], evidence["std"][:, column]
+def _errors(predictions: HeldOutPredictions, column: int) -> tuple[np.ndarray, np.ndarray]:
+    return predictions["mean"][:, column] - predictions["y"][:, column], predictions["std"][
+        :, column
+    ]
 
 
-def pit_counts(evidence: HeldOutPredictions) -> np.ndarray:
-    return np.histogram(evidence["pit"][~np.isnan(evidence["pit"])].clip(0, 1), _PIT_EDGES)[0]
+def pit_counts(predictions: HeldOutPredictions) -> np.ndarray:
+    return np.histogram(predictions["pit"][~np.isnan(predictions["pit"])].clip(0, 1), _PIT_EDGES)[0]
 
 
-def _is_training(record: Record, x: Tensor, y: Tensor) -> bool:
-    return np.array_equal(record.summary.get("digest", ()), _digest(x, y))
+def _is_training(record: Record, rows: Batch) -> bool:
+    return np.array_equal(record.summary.get("digest", ()), _digest(rows))
 
 
-def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -> Diagnosis:
+def diagnose(record: Record, rows: Batch | None = None) -> Diagnosis:
     """The verdicts from training, renewed as far as new inputs and outcomes allow."""
-    far = distance(record, x, y)
+    far = distance(record, rows)
     verdicts = [record.convergence, *record.held_out, far]
-    if x is not None and y is not None and _is_training(record, x, y):
+    if rows is not None and rows.y.shape[1] and _is_training(record, rows):
         why = "These are the training rows, which flatter the fit, so no check was run on them."
         verdicts.append(skipped("shift", f"{why} {_UNSEEN}"))
-    elif x is not None and y is not None:
+    elif rows is not None and rows.y.shape[1]:
         before = {"train_log_density": record.summary.get("train_log_density", np.empty(0))}
         failed = {check.name for check in verdicts if check.passed is False}
-        renewed = _judge(record, gather(record.members, x, y) | before)
+        renewed = _judge(record, gather(record.members, rows) | before)
         if far.passed is False:  # Any fit scores lower on such rows.
             renewed = [check for check in renewed if check.name != "overfitting"]
         # Rows too few for a verdict do not clear a fault that training found.
@@ -104,48 +108,49 @@ def diagnose(record: Record, x: Tensor | None = None, y: Tensor | None = None) -
     return completed(verdicts, "Does not apply: the fit generates no rows or images.")
 
 
-def distance(record: Record, x: Tensor | None, y: Tensor | None) -> Check:
+def distance(record: Record, rows: Batch | None) -> Check:
     """The `shift` check."""
-    if x is None:
+    if rows is None:
         return skipped("shift", "Pass new rows to diagnose(), with or without outcomes.")
     if record.spec.layout.integer_inputs:
         return inapplicable("shift", "the inputs are codes, with no distances")
-    rows = spread_out(x, x if y is None else y)
-    check = shift(points.located(record, *rows), record.summary, points.number_names(record))
-    if y is None:
+    check = shift(
+        points.located(record, spread_out(rows)), record.summary, points.number_names(record)
+    )
+    if not rows.y.shape[1]:
         note = " They have no outcomes, so the other checks are those of training."
         return replace(check, message=check.message + note)
     return check
 
 
-def _judge(record: Record, evidence: HeldOutPredictions, seen: bool = False) -> list[Check]:
+def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) -> list[Check]:
     """The checks on rows. Those `seen` in training can show some faults, and clear of few."""
     layout, none = record.spec.layout, f"No rows were held out. {_UNSEEN}"
-    densities = evidence.get("train_log_density", np.empty(0)), evidence["log_density"]
+    densities = predictions.get("train_log_density", np.empty(0)), predictions["log_density"]
     unjudged = skipped("overfitting", none)
     if not predicts(layout):
         return [unjudged if seen else checks.generalisation(*densities)]
-    y, numeric = evidence["y"], np.array(layout.classes) == 0
-    errors = (evidence.get("mean", y) - y)[:, numeric]
+    y, numeric = predictions["y"], np.array(layout.classes) == 0
+    errors = (predictions.get("mean", y) - y)[:, numeric]
     calibration, predictive, normals = [], [], _plain_normals(record)
-    if "pit" in evidence:
-        calibration.append(checks.interval_calibration(evidence["pit"]))
+    if "pit" in predictions:
+        calibration.append(checks.interval_calibration(predictions["pit"]))
     for column, classes in enumerate(layout.classes):
         if classes:
             known = ~np.isnan(y[:, column])
-            labelled = evidence[f"probs{column}"][known], y[known, column].astype(int)
+            labelled = predictions[f"probs{column}"][known], y[known, column].astype(int)
             calibration.append(_about(record, column, checks.class_calibration(*labelled)))
             check = outcomes.class_shares(*labelled, seen)
         else:
-            check = outcomes.residual_shape(evidence["pit"][:, column], seen)
+            check = outcomes.residual_shape(predictions["pit"][:, column], seen)
             if check.passed and column in normals:
                 trained = record.summary.get(f"shape_scores{column}")
-                check = tails.heavy_tails(*_errors(evidence, column), trained) or check
+                check = tails.heavy_tails(*_errors(predictions, column), trained) or check
         predictive.append(_about(record, column, check))
     worst = skipped("calibration", none) if seen else _worst(calibration)
     calibrated = bool(worst.passed and numeric.all())
     return [
-        outcomes.signal(evidence["log_ratio"], errors, y[:, numeric], seen),
+        outcomes.signal(predictions["log_ratio"], errors, y[:, numeric], seen),
         unjudged if seen else outcomes.overfitting(*densities, len(numeric), calibrated),
         worst,
         _worst(predictive),

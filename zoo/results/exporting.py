@@ -7,15 +7,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Codec, Table
 from zoo.diagnostics.arviz import container
 from zoo.errors import DataError, notify
-from zoo.mcmc.draws import Untrained
 from zoo.options import require_count
 from zoo.predictive.held_out import spread_out
-from zoo.predictive.posterior import PosteriorPredictive
+from zoo.predictive.posterior import PosteriorPredictive, Untrained
+from zoo.preparation.encoding import in_user_units, log_jacobian
 from zoo.results.approximation import chain_draws
-from zoo.results.units import in_user_units, log_jacobian
 from zoo.runtime.isolation import isolated
 from zoo.training.member import Member
 
@@ -35,15 +35,14 @@ def draw_count(members: Sequence[Member], asked: int | None) -> int:
                 f"be a multiple of {len(members)} up to that, not {asked}. Or leave it unset."
             )
         return asked or stored
-    usual = 400 if model.network.vectorised and not model.latent else 100
-    return asked or max(min(usual, MOST_VALUES // model.priors.size), 4)
+    usual = 400 if model.vectorised and not model.sites.latent else 100
+    return asked or max(min(usual, MOST_VALUES // model.sites.size), 4)
 
 
 def export(
     posterior: PosteriorPredictive,
     outcomes: Codec,
-    x: Tensor,
-    y: Tensor,
+    rows: Batch,
     seed: int | None,
     prior: PosteriorPredictive | None = None,
 ) -> Any:
@@ -51,18 +50,18 @@ def export(
 
     The log likelihood is joint over a row's columns and unscaled, with any latent integrated out.
     """
+    y = rows.y
     members, most = posterior.members, max(1, MOST_VALUES // (posterior.draws * y.shape[1]))
-    positions = torch.arange(len(y))
-    kept = spread_out(positions, positions, most)[0].sort().values
+    kept = spread_out(Batch.of_inputs(torch.arange(len(y))), most).x.sort().values
     if len(kept) < len(y):
         notify(
             f"To stay within memory, the export holds a sample of {len(kept):,} of the {len(y):,} "
             "rows, with their positions in `row`. Fewer `draws` leave room for more rows."
         )
-    x, y = x[kept], y[kept].to(posterior.device)
+    rows, y = rows[kept], y[kept]
     prior_draws = min(posterior.draws, _PRIOR_DRAWS)
     prior = prior or PosteriorPredictive([Untrained(members[0])], prior_draws, seed, samples=1)
-    scores = posterior.over_rows(lambda m, rows: m.log_likelihood(y[rows]), x, y, axis=1)
+    scores = posterior.over_rows(lambda m, own: m.log_likelihood(own), rows, encoded=True, axis=1)
 
     def shown(values: Tensor) -> dict[str, np.ndarray]:
         result = in_user_units(outcomes, values.cpu().numpy())
@@ -74,17 +73,15 @@ def export(
         "observed_data": shown(y),
         "log_likelihood": {joint: scores.cpu().numpy() + log_jacobian(posterior.layout, y)},
     }
-    sites = members[0].model.priors.sites
     for group, source in (("posterior", posterior), ("prior", prior)):
-        weights = source.weights()
-        groups[group] = {site.name: weights[site.name].cpu().numpy() for site in sites}
+        groups[group] = {name: own.cpu().numpy() for name, own in source.weights().items()}
         with isolated(seed):
-            groups[f"{group}_predictive"] = shown(source.simulate(x, torch.arange(source.draws)))
+            groups[f"{group}_predictive"] = shown(source.simulate(rows, torch.arange(source.draws)))
     dims: dict[str, list[str]] = {"y": ["row"], joint: ["row"]}
     coords: dict[str, Sequence[Any]] = {"row": kept.tolist()}
-    for site in sites:
-        axes = ["out", "in", "height", "width"] + [f"axis{i}" for i in range(4, len(site.shape))]
-        dims[site.name] = [f"{site.name}_{axis}" for axis in axes[: len(site.shape)]]
+    for name, shape in members[0].model.sites.shapes.items():
+        axes = ["out", "in", "height", "width"] + [f"axis{i}" for i in range(4, len(shape))]
+        dims[name] = [f"{name}_{axis}" for axis in axes[: len(shape)]]
     if y.shape[1] > 1:
         axis = "column" if isinstance(outcomes, Table) else "pixel"
         dims["y"] = ["row", axis]
@@ -96,9 +93,9 @@ def export(
 
 def _add_sampler(groups: dict[str, dict[str, np.ndarray]], members: Sequence[Member]) -> None:
     """Which draws diverged, and the draws of the noise's parameters."""
-    diverging = torch.cat([member.guide.diverging for member in members])
+    diverging = torch.cat([member.shared.chain.diverging for member in members])
     groups["sample_stats"] = {"diverging": diverging.cpu().numpy()}
     named = dict(members[0].model.likelihood.named_parameters())
-    noise = torch.cat([member.guide.noise for member in members]).cpu()
+    noise = torch.cat([member.shared.chain.noise for member in members]).cpu()
     for name, draws in zip(named, noise.split([p.numel() for p in named.values()], 1), strict=True):
         groups["posterior"][name.replace("blocks.", "likelihood")] = draws.numpy()

@@ -7,8 +7,8 @@ from typing import Any, Self
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.diagnostics import Diagnosis
 from zoo.errors import DataError, notify
@@ -17,8 +17,8 @@ from zoo.io.record import Record
 from zoo.options import require_count, require_flag
 from zoo.predictive.held_out import HeldOutPredictions, gather
 from zoo.predictive.posterior import PosteriorPredictive
-from zoo.results import diagnosing as verdicts
-from zoo.results import exporting, reporting
+from zoo.preparation.encoding import encode
+from zoo.results import diagnosing, exporting, reporting
 from zoo.runtime.files import replacing
 from zoo.runtime.ranks import is_first
 
@@ -72,7 +72,7 @@ class Fit:
         require_count("draws", draws, optional=True)
         return PosteriorPredictive(self._record.members, draws, seed, **options)
 
-    def _rows(self, data: Any, y: Any = None) -> tuple[Tensor, Tensor]:
+    def _rows(self, data: Any, y: Any = None) -> Batch:
         """Encoded inputs and outcomes: of `data` where it has any outcome, or of training."""
         if data is None:
             if y is not None:
@@ -83,11 +83,11 @@ class Fit:
                     "include_data=True."
                 )
             return self._record.data
-        x, values = encode(self.schema, *self.schema.split(data, y))
-        known = ~values.isnan().all(1)
+        rows = encode(self.schema, *self.schema.split(data, y))
+        known = ~rows.y.isnan().all(1)
         if not known.any():
             raise DataError("No row has an observed value to score.")
-        return x[known], values[known]
+        return rows[known]
 
     def posterior(self, draws: int = 200, *, seed: int | None = 0) -> dict[str, np.ndarray]:
         """Draws (draws, *shape) of each weight site, in standardised units."""
@@ -100,15 +100,13 @@ class Fit:
         Inputs with no outcome are checked for their distance from the training data.
         """
         if data is None and y is None:
-            return verdicts.diagnose(self._record)
-        inputs = self._unlabelled(data, y)
-        rows = self._rows(data, y) if inputs is None else (inputs, None)
-        return verdicts.diagnose(self._record, *rows)
+            return diagnosing.diagnose(self._record)
+        return diagnosing.diagnose(self._record, self._unlabelled(data, y) or self._rows(data, y))
 
-    def _evidence(self, data: Any, y: Any) -> HeldOutPredictions:
-        return gather(self._record.members, *self._rows(data, y))
+    def _held_out(self, data: Any, y: Any) -> HeldOutPredictions:
+        return gather(self._record.members, self._rows(data, y))
 
-    def _unlabelled(self, data: Any, y: Any) -> Tensor | None:
+    def _unlabelled(self, data: Any, y: Any) -> Batch | None:
         """The encoded inputs, if `data` has no outcome at all."""
         inputs, outcomes = self.schema.inputs, self.schema.outcomes
         if inputs is None or data is None or y is not None:
@@ -121,7 +119,7 @@ class Fit:
             return None
         if not len(x := torch.as_tensor(inputs.features(data))):
             raise DataError("The data has no rows to check.")
-        return x
+        return Batch.of_inputs(x)
 
     def to_arviz(
         self, data: Any = None, y: Any = None, *, draws: int | None = None, seed: int | None = 0
@@ -131,11 +129,11 @@ class Fit:
         A guide gives one chain, and nuts its own. Of large data, it takes a sample of the rows.
         """
         rows = self._rows(data, y)
-        if data is None and len(rows[0]) < self.model.layout.rows:
-            notify(f"The data was streamed, so the export draws on {len(rows[0]):,} sampled rows.")
+        if data is None and len(rows) < self.model.layout.rows:
+            notify(f"The data was streamed, so the export draws on {len(rows):,} sampled rows.")
         count = exporting.draw_count(self._record.members, draws)
         posterior = self._posterior(count, seed, samples=16)
-        return exporting.export(posterior, self.schema.outcomes, *rows, seed)
+        return exporting.export(posterior, self.schema.outcomes, rows, seed)
 
     def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:
         """Write one self-contained HTML page: the verdict, then plots, scores and settings.
@@ -155,26 +153,18 @@ class Fit:
         require_flag("include_data", include_data)
         storage.save(self._record, path, include_data)
 
-    def _state(self, include_data: bool) -> tuple[bytes, Any, Any]:
+    def _state(self, include_data: bool) -> tuple[Any, ...]:
         spec = self._record.spec
-        content = storage.dumps(self._record, include_data)
-        return content, spec.recipe.modules(), spec.choice.as_given()
+        content, own = storage.dumps(self._record, include_data)
+        return content, spec.recipe.modules(), spec.choice.as_given(), own
 
-    def __getstate__(self) -> tuple[bytes, Any, Any]:
+    def __getstate__(self) -> tuple[Any, ...]:
         return self._state(include_data=False)
 
-    def __setstate__(self, state: tuple[bytes, Any, Any]) -> None:
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
         self._record = storage.loads(state[0], "The pickled fit", *state[1:])
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = type(self).__new__(type(self))
         twin.__setstate__(self._state(include_data=self._record.data is not None))
         return twin
-
-
-def encode(schema: Schema, inputs: Any, outcomes: Any) -> tuple[Tensor, Tensor]:
-    """Rows as a model takes them."""
-    y = torch.as_tensor(schema.outcomes.encode(outcomes))
-    if schema.inputs is None:
-        return y.new_zeros(len(y), 0), y
-    return torch.as_tensor(schema.inputs.features(inputs)), y

@@ -7,13 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from zoo.contracts import Layout
+from zoo.contracts import Batch, Layout
 from zoo.data import Schema
 from zoo.errors import DataError
 from zoo.options import require_count
 from zoo.predictive.latents import RowPosterior
-from zoo.results.fit import Fit, encode
-from zoo.results.units import log_jacobian
+from zoo.preparation.encoding import encode, log_jacobian
+from zoo.results.fit import Fit
 
 
 def check_count(n: int, given: int = 1) -> None:
@@ -22,7 +22,7 @@ def check_count(n: int, given: int = 1) -> None:
         raise DataError(f"`given` has {given} rows. Give one row, or one for each of the {n}.")
 
 
-def inputs_for(schema: Schema, n: int, given: Any) -> Tensor:
+def inputs_for(schema: Schema, n: int, given: Any) -> Batch:
     """The encoded inputs of `n` generated outcomes."""
     assert schema.inputs is not None
     if given is None:
@@ -31,7 +31,7 @@ def inputs_for(schema: Schema, n: int, given: Any) -> Tensor:
         given = [given]  # a bare label
     x = torch.as_tensor(schema.inputs.features(given))
     check_count(n, len(x))
-    return x.expand(n, *x.shape[1:])
+    return Batch.of_inputs(x.expand(n, *x.shape[1:]))
 
 
 def pictures(layout: Layout, values: Tensor) -> np.ndarray:
@@ -60,16 +60,16 @@ class ScoringFit(Fit):
         It takes `samples` importance samples of the row's latent for each draw of the weights.
         """
         require_count("samples", samples)
-        x, values = encode(self.schema, *self.schema.split(data, y))
-        if not len(values):
+        batch = encode(self.schema, *self.schema.split(data, y))
+        if not len(values := batch.y):
             raise DataError("The data has no rows to score.")
         posterior = self._posterior(draws, seed, samples=samples)
         possible = ~self.model.likelihood.rules_out(values)
         hard, scores = self._beyond_encoder(values), torch.full((len(values),), -torch.inf)
         if (rows := possible & ~hard).any():
-            scores[rows] = posterior.log_prob(x[rows], values[rows]).cpu()
+            scores[rows] = posterior.log_prob(batch[rows]).cpu()
         if (rows := possible & hard).any():
-            scores[rows] = RowPosterior(posterior, seed).log_prob(values[rows], samples)
+            scores[rows] = RowPosterior(posterior, seed).log_prob(batch[rows], samples)
         scores[values.isnan().all(1)] = 0
         return scores.numpy() + log_jacobian(self.model.layout, values)
 

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Images
 from zoo.data.filling import completed, filled, partial_rows, rows_of
 from zoo.data.reading.sources import native
@@ -17,6 +18,7 @@ from zoo.options import is_positive, require, require_count
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.latents import RowPosterior, decoded, latent_means
 from zoo.predictive.posterior import PosteriorPredictive, generate
+from zoo.preparation.encoding import encode
 from zoo.results.generating import ScoringFit, check_count, pictures
 
 if TYPE_CHECKING:
@@ -26,17 +28,17 @@ if TYPE_CHECKING:
 class LatentFit(ScoringFit):
     """Generates rows or images, and maps them to and from the first member's latent space."""
 
-    def _values(self, data: Any) -> Tensor:
+    def _values(self, data: Any) -> Batch:
         """Encoded rows, which the model must be able to explain."""
-        y = torch.as_tensor(self.schema.outcomes.encode(data))
-        if not len(y):
+        rows = encode(self.schema, None, data)
+        if not len(rows):
             raise DataError("The data has no rows.")
-        if (wrong := self.model.likelihood.rules_out(y)).any():
+        if (wrong := self.model.likelihood.rules_out(rows.y)).any():
             raise DataError(
                 f"Row {int(wrong.nonzero()[0]) + 1} holds a value that the fit's likelihood rules "
                 "out, such as a negative count. Correct it."
             )
-        return y
+        return rows
 
     def generate(
         self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
@@ -51,13 +53,15 @@ class LatentFit(ScoringFit):
         codec, noisy = self.schema.outcomes, self.model.layout.is_noisy(noise)
         check_count(n)
         if given is None or (isinstance(given, Mapping) and not given):
-            values = generate(self._record.members, torch.zeros(n, 0), seed, noisy)
+            values = generate(self._record.members, Batch.of_inputs(torch.zeros(n, 0)), seed, noisy)
             return codec.decode(values, sample=True)
         given = partial_rows(codec, given)
-        y = self._values(given)
-        check_count(n, len(y))
-        rows = RowPosterior(self._posterior(None, seed), seed, n // len(y), independent=True)
-        return completed(codec, given, rows.sample(y, n // len(y), noisy).flatten(0, 1).numpy())
+        known = self._values(given)
+        check_count(n, len(known))
+        rows = RowPosterior(self._posterior(None, seed), seed, n // len(known), independent=True)
+        return completed(
+            codec, given, rows.sample(known, n // len(known), noisy).flatten(0, 1).numpy()
+        )
 
     def impute(self, data: Any, draws: int | None = None, *, seed: int | None = 0) -> Any:
         """A copy of the data with its gaps filled, and every other cell and column untouched.
@@ -68,13 +72,13 @@ class LatentFit(ScoringFit):
         require_count("draws", draws, optional=True)
         codec, posterior = self.schema.outcomes, self._posterior(None, seed)
         data = rows_of(codec, data)
-        y = self._values(data)
-        values, holed = y.repeat(draws or 1, 1, 1), y.isnan().any(1)
+        known = self._values(data)
+        values, holed = known.y.repeat(draws or 1, 1, 1), known.y.isnan().any(1)
         if holed.any() and draws:
             rows = RowPosterior(posterior, seed, draws, independent=True)
-            values[:, holed] = rows.sample(y[holed], draws, noisy=True).transpose(0, 1)
+            values[:, holed] = rows.sample(known[holed], draws, noisy=True).transpose(0, 1)
         elif holed.any():
-            values[0, holed] = RowPosterior(posterior, seed).typical(y[holed])
+            values[0, holed] = RowPosterior(posterior, seed).typical(known[holed])
         copies = [filled(codec, data, own) for own in values.numpy()]
         if draws is None:
             return copies[0]
@@ -83,12 +87,12 @@ class LatentFit(ScoringFit):
     def _first(self, seed: int | None = 0) -> PosteriorPredictive:
         return PosteriorPredictive(self._record.members[:1], seed=seed)
 
-    def _encode(self, y: Tensor) -> Tensor:
-        hard, z = self._beyond_encoder(y), torch.empty(len(y), self.model.top)
+    def _encode(self, rows: Batch) -> Tensor:
+        hard, z = self._beyond_encoder(rows.y), torch.empty(len(rows), self.model.sites.top)
         if hard.any():
-            z[hard] = RowPosterior(self._first(), 0).mean(y[hard])[:, -self.model.top :]
+            z[hard] = RowPosterior(self._first(), 0).mean(rows[hard])[:, -self.model.sites.top :]
         if not hard.all():
-            z[~hard] = latent_means(self.model, y[~hard])
+            z[~hard] = latent_means(self.model, rows[~hard])
         return z
 
     def encode(self, data: Any) -> np.ndarray:
@@ -97,7 +101,7 @@ class LatentFit(ScoringFit):
 
     def decode(self, z: Any, *, seed: int | None = 0) -> Any:
         """The expected row or image for each latent, with the likeliest class for a category."""
-        size = self.model.top
+        size = self.model.sites.top
         try:
             points = torch.tensor(np.array(native(z), np.float32, ndmin=1))
         except (TypeError, ValueError) as error:
@@ -122,18 +126,20 @@ class LatentFit(ScoringFit):
         """Generated rows, beside `data` or the training rows and their latents if there are any."""
         codec, rows, z = self.schema.outcomes, None, None
         if data is not None or self._record.data is not None:
-            rows = spread_out(*self._rows(data, y))[1]
+            rows = spread_out(self._rows(data, y))
             z = self._encode(rows)
         latents = None if z is None else z.numpy()
         if not isinstance(codec, Images):
-            tables = (self.generate(1000, seed=0), None if rows is None else codec.decode(rows))
+            tables = (self.generate(1000, seed=0), None if rows is None else codec.decode(rows.y))
             samples, real = (None if t is None else pd.DataFrame(t) for t in tables)
             assert samples is not None
             return plots.latent_table(samples, real, latents)
 
         layout, members = self.model.layout, self._record.members
-        generated = pictures(layout, generate(members, torch.zeros(64, 0), 0, noisy=False))
+        generated = pictures(
+            layout, generate(members, Batch.of_inputs(torch.zeros(64, 0)), 0, noisy=False)
+        )
         if rows is None or z is None:
             return plots.latent_images(generated, None, None, None)
         copies = pictures(layout, decoded(self._first(), z[:16]))
-        return plots.latent_images(generated, pictures(layout, rows[:16]), copies, latents)
+        return plots.latent_images(generated, pictures(layout, rows.y[:16]), copies, latents)

@@ -6,10 +6,12 @@ from typing import Any
 from torch import nn
 
 from guides.catalogue import GuideLike
+from zoo.contracts import Batch
 from zoo.data import Images
+from zoo.diagnostics.shift import shift
 from zoo.io import storage
 from zoo.io.record import Record
-from zoo.models import GPLVM
+from zoo.results import points
 from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
 from zoo.results.relevance import GPLVMFit
@@ -23,7 +25,7 @@ def fit_of(record: Record) -> Any:
     if record.spec.layout.lengths:
         return SequenceFit(record)
     if record.schema.inputs is None:
-        return (GPLVMFit if isinstance(record.spec.recipe, GPLVM) else LatentFit)(record)
+        return (LatentFit if record.members[0].model.relevance() is None else GPLVMFit)(record)
     pictured = isinstance(record.schema.outcomes, Images)
     return ConditionalImageFit(record) if pictured else OutcomeFit(record)
 
@@ -36,8 +38,19 @@ def load(
     decoder: nn.Module | None = None,
     guide: GuideLike | None = None,
 ) -> Any:
-    """Open a fit on the CPU. The file holds no code, so pass any module or guide of your own."""
+    """Open a fit on the CPU. The file holds no code, so pass any module or guide of your own.
+
+    A recipe or likelihood of your own is found by its name, once it is defined or imported.
+    """
     content = archive.read("saved fit", path)
     given = {"network": network, "encoder": encoder, "decoder": decoder}
     modules = {option: module for option, module in given.items() if module is not None}
-    return fit_of(storage.loads(content, str(path), modules, guide))
+    return fit_of(storage.loads(content, str(path), modules, guide, check=_check_summary))
+
+
+def _check_summary(record: Record) -> None:
+    """Refuse arrays that would fail only later, in a check."""
+    rows = record.spec.layout.example()
+    if record.spec.layout.lengths:  # the controls at a window's first step
+        rows = Batch(rows.x[:, 0, : -rows.y.shape[1]], rows.y)
+    shift(points.located(record, rows), record.summary, points.number_names(record))

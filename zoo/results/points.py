@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.diagnostics import Check, generative
 from zoo.io.record import Record
@@ -20,11 +21,11 @@ def number_names(record: Record) -> list[str]:
     return [c.name for c in codec.columns if not c.classes] if isinstance(codec, Table) else []
 
 
-def located(record: Record, x: Tensor, y: Tensor | None) -> np.ndarray:
+def located(record: Record, rows: Batch) -> np.ndarray:
     """Where rows lie: their inputs if the fit has any, or else the rows themselves."""
-    if record.schema.inputs is not None or y is None:
-        return x.cpu().flatten(1).float().numpy()
-    return _modelled(record, y)
+    if record.schema.inputs is not None or not rows.y.shape[1]:
+        return rows.x.cpu().flatten(1).float().numpy()
+    return _modelled(record, rows.y)
 
 
 def _modelled(record: Record, y: Tensor) -> np.ndarray:
@@ -49,30 +50,30 @@ def standard_units(record: Record, y: Tensor) -> dict[str, np.ndarray]:
     return {"mean": mean.numpy(), "spread": spread.numpy()}
 
 
-def latent_use(record: Record, x: Tensor, y: Tensor) -> Check:
+def latent_use(record: Record, data: Batch) -> Check:
     """With an outcome the latent may have nothing to add, so its collapse only informs."""
     model = record.members[0].model
-    x, y = (each.to(model.priors.scale.device) for each in shuffled(x, y, _SAMPLES))
+    rows = shuffled(data, _SAMPLES).to(model.device)
     with isolated(0), torch.no_grad():
-        noise = even_normals(8, model.noise_size, torch.default_generator).to(y)
-        z = model.propose(model.given(x), y, torch.cat([noise, -noise])[None])[0]
+        noise = even_normals(8, model.noise_size, torch.default_generator).to(rows.y)
+        z = model.propose(rows, torch.cat([noise, -noise])[None])[0]
     layout = model.layout
     return generative.latents(z.cpu().numpy(), layout.inputs is None, layout.image is not None)
 
 
-def sample_checks(record: Record, x: Tensor, y: Tensor) -> list[Check]:
+def sample_checks(record: Record, data: Batch) -> list[Check]:
     """Samples, as `generate` gives them, beside training rows. They take those rows' gaps too.
 
     Nearly every model's images are easy to tell from real ones, so there it only informs.
     """
     layout, codec = record.spec.layout, record.schema.outcomes
-    x, y = shuffled(x, y.cpu(), min(_MOST_ROWS, max(_SAMPLES, _MOST_CELLS // y.shape[1])))
-    rows = torch.arange(_SAMPLES) % len(x)
-    drawn = generate(record.members, x[rows], 0, layout.is_noisy())
+    data = shuffled(data, min(_MOST_ROWS, max(_SAMPLES, _MOST_CELLS // data.y.shape[1])))
+    rows = data[torch.arange(_SAMPLES) % len(data)]
+    drawn = generate(record.members, rows, 0, layout.is_noisy())
     if isinstance(codec, Table):
         drawn = torch.as_tensor(codec.encode(codec.decode(drawn.clamp(-1e6, 1e6), sample=True)))
-    samples = _modelled(record, drawn.masked_fill(y[rows].isnan(), torch.nan))
-    real = _modelled(record, y)
+    samples = _modelled(record, drawn.masked_fill(rows.y.isnan(), torch.nan))
+    real = _modelled(record, data.y)
     return [
         generative.copying(samples, real, layout.is_noisy()),
         generative.realism(samples, real, decisive=layout.image is None),

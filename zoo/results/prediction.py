@@ -1,6 +1,7 @@
 """A predictive distribution for some rows, in the user's units and labels."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,13 @@ import torch
 from scipy.special import entr
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.schema import check_lengths
 from zoo.options import is_positive, require, require_count
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
-from zoo.results.units import log_jacobian
+from zoo.preparation.encoding import log_jacobian
 from zoo.runtime.isolation import isolated
 
 
@@ -28,20 +30,22 @@ class Prediction:
     """
 
     def __init__(
-        self, posterior: PosteriorPredictive, x: Tensor, outcomes: Table, index: pd.Index
+        self, posterior: PosteriorPredictive, rows: Batch, outcomes: Table, index: pd.Index
     ) -> None:
-        self._posterior, self._x, self._outcomes, self._index = posterior, x, outcomes, index
+        self._posterior, self._rows, self._outcomes, self._index = posterior, rows, outcomes, index
         self._numeric = [i for i, column in enumerate(outcomes.columns) if not column.classes]
         self._labelled = [i for i, column in enumerate(outcomes.columns) if column.classes]
 
     def __len__(self) -> int:
-        return len(self._x)
+        return len(self._rows)
 
     def __repr__(self) -> str:
         return f"Prediction of {', '.join(self._outcomes.names)} for {len(self):,} rows"
 
-    def _over_rows(self, compute: Callable[[Mixture, slice], Tensor], **options: Any) -> np.ndarray:
-        return self._posterior.over_rows(compute, self._x, **options).cpu().numpy()
+    def _over_rows(
+        self, compute: Callable[[Mixture, Tensor], Tensor], **options: Any
+    ) -> np.ndarray:
+        return self._posterior.over_rows(compute, self._rows, **options).cpu().numpy()
 
     def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:
         columns = [self._outcomes.columns[i] for i in self._numeric]
@@ -94,10 +98,12 @@ class Prediction:
 
     def log_prob(self, y: Any) -> np.ndarray:
         """The log density of each row's outcomes together. Missing ones are integrated out."""
-        values = torch.as_tensor(self._outcomes.encode(y), device=self._posterior.device)
+        values = torch.as_tensor(self._outcomes.encode(y))
         check_lengths(len(self), len(values))
-        scores = self._over_rows(lambda mixture, rows: mixture.log_prob(values[rows]))
-        return scores + log_jacobian(self._posterior.layout, values)
+        scores = self._posterior.over_rows(
+            lambda m, own: m.log_prob(own), replace(self._rows, y=values)
+        )
+        return scores.cpu().numpy() + log_jacobian(self._posterior.layout, values)
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
         """(n, rows) outcomes with noise. The rows of one sample share a weight draw."""
@@ -125,7 +131,7 @@ class Prediction:
         """For each outcome, its probabilities and then the mean entropy of a draw."""
         self._need(self._labelled)
 
-        def summarise(mixture: Mixture, _: slice) -> Tensor:
+        def summarise(mixture: Mixture, _: Tensor) -> Tensor:
             parts = []
             for column in self._labelled:
                 probs = mixture.class_probs(column)

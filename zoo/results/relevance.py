@@ -15,5 +15,5 @@ class GPLVMFit(LatentFit):
         With one layer and one kernel, that is in proportion to 1/ℓ², the weight of automatic
         relevance determination.
         """
-        slopes = self.model.network.slopes().cpu().numpy().astype(float)
+        slopes = self.model.relevance().cpu().numpy().astype(float)
         return slopes / slopes.sum()

@@ -19,7 +19,7 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
         tables["Scores on the rows given"] = fit.evaluate(data, y)
         figures["The fit on the rows given"] = fit.plot(data, y)
         if counts is not None or (predicts(layout) and not all(layout.classes)):
-            counts, which = pit_counts(fit._evidence(data, y)), "the outcomes given"
+            counts, which = pit_counts(fit._held_out(data, y)), "the outcomes given"
     elif record.data is not None:
         figures["The fit on its training rows, which flatter it"] = fit.plot()
     elif layout.inputs is None:

@@ -8,6 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.messages import listing
 from zoo.data.series import check_long_enough, encode_series, in_order, paired
@@ -15,16 +16,16 @@ from zoo.diagnostics import Check, Diagnosis, plots, runs
 from zoo.diagnostics.diagnosis import completed, skipped
 from zoo.errors import DataError
 from zoo.io.record import Record
-from zoo.mcmc.draws import Untrained
+from zoo.models.windows import window
 from zoo.options import require_count
 from zoo.predictive.held_out import HeldOutPredictions, shuffled
-from zoo.predictive.simulation import Simulation, Stretch, history_of
-from zoo.results import diagnosing as verdicts
-from zoo.results import exporting
+from zoo.predictive.posterior import Untrained
+from zoo.predictive.simulation import Simulation, history_of, window_after
+from zoo.preparation.encoding import in_user_units, scales
+from zoo.results import diagnosing, exporting
 from zoo.results.fit import Fit
 from zoo.results.prediction import Prediction
 from zoo.results.supervised import scores_of
-from zoo.results.units import in_user_units, scales
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -58,8 +59,8 @@ class SequenceFit(Fit):
         steps: how far to run a fit that has no controls.
         """
         x, index = self._controls(controls, steps)
-        simulation = self._simulation([Stretch(x, self._history(history))], draws, seed)
-        return Prediction(simulation, simulation.steps, self._outcomes, index)
+        simulation = self._simulation([self._window(x, history)], draws, seed)
+        return Prediction(simulation, Batch.of_inputs(simulation.steps), self._outcomes, index)
 
     def _controls(self, controls: Any, steps: int | None) -> tuple[Tensor, pd.Index]:
         require_count("steps", steps, optional=True)
@@ -78,6 +79,9 @@ class SequenceFit(Fit):
             raise DataError(f"steps is {steps}, but the controls have {len(x)} rows. Leave it out.")
         return x, codec.index(controls)
 
+    def _window(self, controls: Tensor, history: Any) -> Tensor:
+        return window(controls, self._history(history), self.model.lags, len(self._outcomes.names))
+
     def _history(self, history: Any) -> Tensor | None:
         if history is None:
             return None
@@ -94,34 +98,32 @@ class SequenceFit(Fit):
             )
         if np.isnan(y[-lags:]).all():
             raise DataError(f"The history's last {lags} rows have no outcome. Give some, or none.")
-        return history_of(torch.as_tensor(x), torch.as_tensor(y), lags)
+        return history_of(Batch(torch.as_tensor(x), torch.as_tensor(y)), lags)
 
-    def _simulation(self, stretches: list[Stretch], draws: Any, seed: int | None) -> Simulation:
+    def _simulation(self, windows: list[Tensor], draws: Any, seed: int | None) -> Simulation:
         require_count("draws", draws, optional=True)
-        return Simulation(self._record.members, stretches, draws, seed)
+        return Simulation(self._record.members, windows, draws, seed)
 
-    def _scored(self, data: Any, y: Any, history: Any = None) -> tuple[list[Stretch], Tensor]:
+    def _scored(self, data: Any, y: Any, history: Any = None) -> tuple[list[Tensor], Tensor]:
         """What to simulate of `data` or the training sequences, and its outcomes."""
         lags = self.model.lags
         if data is None and (y is None or self.schema.inputs):
-            lengths = list(self.model.layout.lengths)
-            sequences: Any = list(
-                zip(*(t.split(lengths) for t in self._rows(data, y)), strict=True)
-            )
+            rows, lengths = self._rows(data, y), list(self.model.layout.lengths)
+            sequences = [rows[steps] for steps in torch.arange(len(rows)).split(lengths)]
         else:
             encoded = encode_series(self.schema, paired(data, y))
-            sequences = [tuple(map(torch.as_tensor, own)) for own in encoded]
+            sequences = [Batch(*map(torch.as_tensor, own)) for own in encoded]
         if history is None:
-            check_long_enough([len(own) for _, own in sequences], lags)
-            stretches = [Stretch.after(x, own, lags, lags) for x, own in sequences]
-            values = torch.cat([own[lags:] for _, own in sequences])
+            check_long_enough([len(own) for own in sequences], lags)
+            windows = [window_after(own, lags, lags) for own in sequences]
+            values = torch.cat([own.y[lags:] for own in sequences])
         elif len(sequences) == 1:
-            stretches, values = [Stretch(sequences[0][0], self._history(history))], sequences[0][1]
+            windows, values = [self._window(sequences[0].x, history)], sequences[0].y
         else:
             raise DataError("A history leads up to one sequence, and the data has several.")
         if values.isnan().all():
             raise DataError("No row has an observed value to score.")
-        return stretches, values
+        return windows, values
 
     def evaluate(
         self,
@@ -136,13 +138,13 @@ class SequenceFit(Fit):
 
         They are in the user's units. With the `history` before it, all of `data` is scored.
         """
-        stretches, values = self._scored(data, y, history)
-        simulation, known = self._simulation(stretches, draws, seed), ~values.isnan().all(1)
-        return scores_of(simulation, simulation.steps[known], values[known], self._outcomes)
+        windows, values = self._scored(data, y, history)
+        simulation, known = self._simulation(windows, draws, seed), ~values.isnan().all(1)
+        return scores_of(simulation, Batch(simulation.steps, values)[known], self._outcomes)
 
-    def _evidence(self, data: Any, y: Any) -> HeldOutPredictions:
-        stretches, values = self._scored(data, y)
-        return self._simulation(stretches, None, 0).evidence(values)
+    def _held_out(self, data: Any, y: Any) -> HeldOutPredictions:
+        windows, values = self._scored(data, y)
+        return self._simulation(windows, None, 0).held_out(values)
 
     def _unlabelled(self, data: Any, y: Any) -> None:
         """Controls alone cannot be checked, so they get the error for missing outcomes."""
@@ -152,10 +154,10 @@ class SequenceFit(Fit):
         record = self._record
         found = [*record.held_out, skipped("shift", "Pass a new sequence to diagnose().")]
         if data is not None or y is not None:
-            found = _judge(record, self._evidence(data, y), widened=False)
-            stretches, values = self._scored(data, y)
-            controls = torch.cat([own.controls for own in stretches])
-            found.append(verdicts.distance(record, controls, values))
+            found = _judge(record, self._held_out(data, y), widened=False)
+            windows, values = self._scored(data, y)
+            controls = torch.cat([own[0, self.model.lags :, : -values.shape[1]] for own in windows])
+            found.append(diagnosing.distance(record, Batch(controls, values)))
         return completed([record.convergence, *found], "Does not apply to sequences.")
 
     def to_arviz(
@@ -165,41 +167,45 @@ class SequenceFit(Fit):
 
         Steps are not independent, so leave-one-out estimates from it do not apply.
         """
-        stretches, values = self._scored(data, y)
-        simulation = self._simulation(stretches, draws or 100, seed)
-        prior = Simulation([Untrained(self._record.members[0])], stretches, 25, seed)
-        return exporting.export(simulation, self._outcomes, simulation.steps, values, seed, prior)
+        windows, values = self._scored(data, y)
+        simulation = self._simulation(windows, draws or 100, seed)
+        prior = Simulation([Untrained(self._record.members[0])], windows, 25, seed)
+        return exporting.export(
+            simulation, self._outcomes, Batch(simulation.steps, values), seed, prior
+        )
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Simulations against `data` or the training sequences, or the loss if there is neither."""
         if data is None and y is None and self._record.data is None:
             return plots.loss(self.history["loss"])
-        (stretches, values), table = self._scored(data, y), self._outcomes
-        simulation = self._simulation(stretches, None, 0)
-        run = Prediction(simulation, simulation.steps, table, pd.RangeIndex(len(values)))
+        (windows, values), table = self._scored(data, y), self._outcomes
+        simulation = self._simulation(windows, None, 0)
+        run = Prediction(
+            simulation, Batch.of_inputs(simulation.steps), table, pd.RangeIndex(len(values))
+        )
         curves = (own.reshape(len(values), -1) for own in (run.mean, *run.interval()))
-        starts = np.cumsum([0, *(len(own.controls) for own in stretches[:-1])]).tolist()
+        starts = np.cumsum([0, *(own.shape[1] - self.model.lags for own in windows[:-1])]).tolist()
         observed = in_user_units(table, values.numpy())
         return runs.plot(observed, *curves, starts=starts, names=table.names)
 
 
-def examined(record: Record, evidence: HeldOutPredictions | None) -> Record:
+def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     """A new fit's record, with the verdicts on the ends of its sequences that were held out."""
     assert record.data is not None
-    record = replace(record, summary=verdicts.outline(record, *shuffled(*record.data, 1000)))
-    if evidence is None:
+    record = replace(record, summary=diagnosing.outline(record, shuffled(record.data, 1000)))
+    if predictions is None:
         why = "No steps were held out. Pass a sequence that the fit has not seen to diagnose()."
         return replace(record, held_out=[skipped(n, why) for n in ("signal", "calibration")])
-    found = _judge(record, evidence, record.settings["recalibrated"])
-    summary = record.summary | {"pit_counts": verdicts.pit_counts(evidence)}
+    found = _judge(record, predictions, record.settings["recalibrated"])
+    summary = record.summary | {"pit_counts": diagnosing.pit_counts(predictions)}
     return replace(record, held_out=found, summary=summary)
 
 
-def _judge(record: Record, evidence: HeldOutPredictions, widened: bool) -> list[Check]:
-    table, y = record.schema.outcomes, evidence["y"]
+def _judge(record: Record, predictions: HeldOutPredictions, widened: bool) -> list[Check]:
+    table, y = record.schema.outcomes, predictions["y"]
     assert isinstance(table, Table)
     mean = np.array([column.mean - column.shift for column in table.columns]) / scales(table)
-    signal = runs.signal(evidence["mean"] - y, mean - y)
+    signal = runs.signal(predictions["mean"] - y, mean - y)
     # Without controls, a long run rightly fades to the mean.
     signal = replace(signal, decisive=record.schema.inputs is not None)
-    return [signal, runs.calibration(evidence["pit"], widened)]
+    return [signal, runs.calibration(predictions["pit"], widened)]

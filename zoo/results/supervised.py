@@ -6,18 +6,19 @@ import numpy as np
 import pandas as pd
 import torch
 
+from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.reading.sources import native
 from zoo.diagnostics import plots, scores
 from zoo.errors import DataError
 from zoo.options import require_one_of
-from zoo.predictive.held_out import class_probs, spread_out
+from zoo.predictive.held_out import spread_out
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive, generate
+from zoo.preparation.encoding import in_user_units, log_jacobian, scales
 from zoo.results.fit import Fit
 from zoo.results.generating import inputs_for
 from zoo.results.prediction import Prediction
-from zoo.results.units import in_user_units, log_jacobian, scales
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,12 +35,12 @@ class OutcomeFit(Fit):
     def _posterior(
         self, draws: int | None, seed: int | None, **options: Any
     ) -> PosteriorPredictive:
-        if self.model.latent and not options.get("samples"):
+        if self.model.sites.latent and not options.get("samples"):
             # The latent carries the shape of the outcome's distribution, so it gets most draws.
             options["samples"] = 256
         return super()._posterior(draws, seed, **options)
 
-    def _inputs(self, data: Any) -> tuple[torch.Tensor, pd.Index]:
+    def _inputs(self, data: Any) -> tuple[Batch, pd.Index]:
         codec = self.schema.inputs
         assert codec is not None
         if isinstance(codec, Table):
@@ -47,16 +48,17 @@ class OutcomeFit(Fit):
         x = torch.as_tensor(codec.features(data))
         if not len(x):
             raise DataError("The data has no rows to predict.")
-        return x, codec.index(data) if isinstance(codec, Table) else pd.RangeIndex(len(x))
+        index = codec.index(data) if isinstance(codec, Table) else pd.RangeIndex(len(x))
+        return Batch.of_inputs(x), index
 
     def predict(
         self, data: Any, *, draws: int | None = None, weights: str = "draws", seed: int | None = 0
     ) -> Prediction:
         """The predictive distribution. `weights="mean"` makes ordinary dropout's single pass."""
         require_one_of("weights", weights, ("draws", "mean"))
-        x, index = self._inputs(data)
+        rows, index = self._inputs(data)
         posterior = self._posterior(draws, seed, mean_weights=weights == "mean")
-        return Prediction(posterior, x, self._outcomes, index)
+        return Prediction(posterior, rows, self._outcomes, index)
 
     def evaluate(
         self,
@@ -74,7 +76,7 @@ class OutcomeFit(Fit):
         """
         require_one_of("weights", weights, ("draws", "mean"))
         posterior = self._posterior(draws, seed, mean_weights=weights == "mean")
-        return scores_of(posterior, *self._rows(data, y), self._outcomes)
+        return scores_of(posterior, self._rows(data, y), self._outcomes)
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:
         """`n` outcomes for the inputs in `given`, which is one row or `n` rows."""
@@ -86,19 +88,24 @@ class OutcomeFit(Fit):
         """Predictions against `data` or the training rows, or the loss if the fit has neither."""
         if data is None and self._record.data is None:
             return plots.loss(self.history["loss"])
-        x, values = spread_out(*self._rows(data, y))
+        rows = spread_out(self._rows(data, y))
+        x, values = rows.x, rows.y
         outcomes, inputs, posterior = self._outcomes, self.schema.inputs, self._posterior(None, 0)
         numeric = [i for i, column in enumerate(outcomes.columns) if not column.classes]
         if not numeric:
             known = ~values[:, 0].isnan()
-            probs = class_probs(posterior, x[known], 0).cpu().numpy()
+            probs = (
+                posterior.over_rows(lambda m, _: m.class_probs(0).mean(0), rows[known])
+                .cpu()
+                .numpy()
+            )
             codes = values[known, 0].long().numpy()
             return plots.classification(probs, codes, classes=outcomes.columns[0].classes)
         observed = in_user_units(outcomes, values.numpy())[:, numeric]
         if isinstance(inputs, Table) and x.shape[1] == len(numeric) == 1:
             margin = float(x.max() - x.min()) / 4
             grid = torch.linspace(float(x.min()) - margin, float(x.max()) + margin, 300)[:, None]
-            curve = Prediction(posterior, grid, outcomes, pd.RangeIndex(len(grid)))
+            curve = Prediction(posterior, Batch.of_inputs(grid), outcomes, pd.RangeIndex(len(grid)))
             return plots.curve(
                 in_user_units(inputs, x.numpy())[:, 0],
                 observed[:, 0],
@@ -109,22 +116,18 @@ class OutcomeFit(Fit):
                 x_name=inputs.names[0],
                 y_name=outcomes.names[numeric[0]],
             )
-        prediction = Prediction(posterior, x, outcomes, pd.RangeIndex(len(x)))
+        prediction = Prediction(posterior, rows, outcomes, pd.RangeIndex(len(x)))
         mean, low, high = (v.reshape(len(x), -1) for v in (prediction.mean, *prediction.interval()))
         names = [outcomes.names[i] for i in numeric]
         return plots.predicted_against_observed(observed, mean, low, high, names=names)
 
 
-def scores_of(
-    posterior: PosteriorPredictive, x: torch.Tensor, values: torch.Tensor, outcomes: Table
-) -> dict[str, float]:
+def scores_of(posterior: PosteriorPredictive, rows: Batch, outcomes: Table) -> dict[str, float]:
     """See `OutcomeFit.evaluate`."""
-    x, values = x.to(posterior.device), values.to(posterior.device)
-    counts = posterior.layout.classes
+    values, counts = rows.y, posterior.layout.classes
     labelled = [column for column, count in enumerate(counts) if count]
 
-    def measure(mixture: Mixture, rows: slice) -> torch.Tensor:
-        own = values[rows]
+    def measure(mixture: Mixture, own: torch.Tensor) -> torch.Tensor:
         parts = [mixture.log_prob(own)[:, None]]
         parts += [mixture.class_probs(column).mean(0) for column in labelled]
         if not all(counts):
@@ -132,7 +135,7 @@ def scores_of(
         return torch.cat([part.double() for part in parts], 1)
 
     ends = np.cumsum([1, *(counts[column] for column in labelled)])
-    density, *probs, rest = np.split(posterior.over_rows(measure, x).cpu().numpy(), ends, 1)
+    density, *probs, rest = np.split(posterior.over_rows(measure, rows).cpu().numpy(), ends, 1)
     result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(posterior.layout, values))}
     known = ~values.isnan().cpu().numpy()
     if (cells := known & (np.array(counts) == 0)).any():

@@ -1,49 +1,55 @@
-"""The Gauss-Newton curvature that completes a Laplace approximation."""
+"""The Gauss-Newton curvature of the likelihood, for a guide that is completed by it."""
+
+from collections.abc import Callable
+from functools import partial
 
 import torch
-from pyro import poutine
 from torch import Tensor
 
+from zoo.contracts import Batch, Model, Weights
+from zoo.models.handlers import traced
 from zoo.training.member import Member
 
 _SCORES = 16_384
 _BLOCK = 512
 
 
-def add_curvature(member: Member, x: Tensor, y: Tensor, kl_weight: float) -> None:
-    """Set the guide's precision to Σₙ Jₙᵀ Fₙ Jₙ / kl_weight plus the prior's.
+def add_curvature(member: Member, data: Batch, kl_weight: float) -> None:
+    with torch.no_grad():
+        priors = traced(member.model, member.example())
+    member.shared.set_curvature(partial(_fisher, member.model, data, kl_weight), priors)
 
-    J is the network's Jacobian and F the likelihood's Fisher information, so the sum is the
-    expected outer product of the score for outcomes drawn from the model. It is estimated that
-    way, which serves every likelihood. A Laplace prior counts as the Normal of equal variance.
+
+def _fisher(
+    model: Model, data: Batch, kl_weight: float, mode: Tensor, by_site: Callable[[Tensor], Weights]
+) -> Tensor:
+    """Σₙ Jₙᵀ Fₙ Jₙ / kl_weight, with J the model's Jacobian and F the likelihood's information.
+
+    That is the expected outer product of the score for outcomes drawn from the model. It is
+    estimated that way, which serves every likelihood.
     """
-    model, guide = member.model, member.shared
-    mode = guide.loc.detach()
+    paths = {name: value[0] for name, value in model.draw_paths(1, mean=True).items()}
 
-    def pull_back(inputs: Tensor, score: Tensor) -> Tensor:
+    def pull_back(score: Tensor, z: Tensor, *fields: Tensor) -> Tensor:
+        row = data.holding(field[None] for field in fields)
+
         def along(flat: Tensor) -> Tensor:
-            return (model.network(guide.mode(flat), inputs[None]) * score).sum()
+            return (model.decode(by_site(flat) | paths, row, z[None]).f * score).sum()
 
         return torch.func.grad(along)(mode)
 
-    passes = torch.randperm(len(x)).repeat(max(1, _SCORES // len(x)))[: 4 * _SCORES]
+    passes = torch.randperm(len(data)).repeat(max(1, _SCORES // len(data)))[: 4 * _SCORES]
     fisher = mode.new_zeros(len(mode), len(mode), dtype=torch.float64)
-    for rows in passes.split(_BLOCK):
+    for rows in (data[numbers] for numbers in passes.split(_BLOCK)):
         with torch.no_grad():
-            noise = torch.randn(len(rows), 1, model.noise_size).to(mode)
-            inputs, _ = model.network_inputs(x[rows], y[rows], noise)
-            f = model.network(guide.mode(), inputs)
-            drawn = torch.where(y[rows].isnan(), y[rows], model.likelihood(f).sample())
+            z = model.propose(rows, torch.randn(len(rows), 1, model.noise_size).to(mode))[0][:, 0]
+            f, _, _, scale = model.decode(by_site(mode) | paths, rows, z)
+            drawn = torch.where(rows.y.isnan(), rows.y, model.likelihood(f).sample())
         with torch.enable_grad():
-            (score,) = torch.autograd.grad(
-                model.likelihood(f.requires_grad_()).log_prob(drawn).sum(), f
-            )
+            log_prob = model.likelihood(f.requires_grad_()).log_prob(drawn).view(len(f), -1).sum(1)
+            (score,) = torch.autograd.grad((log_prob * scale**0.5).sum(), f)
         with torch.no_grad():
-            scores = torch.vmap(pull_back)(inputs, score).double()
+            each = torch.vmap(pull_back, randomness="different")
+            scores = each(score, z, *rows.unobserved().fields().values()).double()
         fisher.addmm_(scores.T, scores)
-    with torch.no_grad():
-        priors = poutine.trace(model.global_model).get_trace().nodes
-        variance = torch.cat([priors[name]["fn"].variance.reshape(-1) for name in guide.mode()])
-    fisher *= len(x) / len(passes) / kl_weight
-    fisher.diagonal().add_(1 / variance)
-    guide.set_precision(fisher)
+    return fisher * (len(data) / len(passes) / kl_weight)

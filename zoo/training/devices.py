@@ -16,9 +16,9 @@ def is_heavy(spec: MemberSpec, batch_size: int | None) -> bool:
     with isolated(0):
         model = spec.recipe.program(spec.layout, spec.learn_prior)
     # A convolution uses each weight at every pixel.
-    convolutional = any(len(site.shape) > 2 for site in model.priors.sites)
+    convolutional = any(len(shape) > 2 for shape in model.sites.shapes.values())
     rows = min(batch_size or model.defaults().batch_size, spec.layout.rows)
-    return convolutional or model.priors.size * rows >= LEAST_WORK
+    return convolutional or model.sites.size * rows >= LEAST_WORK
 
 
 def auto(spec: MemberSpec, batch_size: int | None, ranks: Ranks) -> torch.device:

@@ -8,49 +8,54 @@ from torch import Tensor
 
 from zoo.compile import tracing
 from zoo.compile.noise import Noise
+from zoo.contracts import Batch
 from zoo.training.member import Member
 from zoo.training.objective import Terms, terms
 
 
 class Gradient:
-    """(parameters, hyperparameters, x, y, normal, uniform) ↦ (the loss's terms, its gradient).
+    """(parameters, hyperparameters, normal, uniform, *a batch's fields) ↦ (terms, gradient).
 
     Parameters and gradient are flat vectors. `hyperparameters` holds the weights on the global and
     the local KL, then the values of `member.hyperparameters()`.
     """
 
-    def __init__(self, member: Member, x: Tensor, y: Tensor) -> None:
-        self._member, self._parameters = member, list(member.parameters())
-        member.model.network.stateless = True
-        self._hyperparameters = [y.new_ones(()), y.new_ones(()), *member.hyperparameters().values()]
+    def __init__(self, member: Member, rows: Batch) -> None:
+        self._member, self._parameters, self._rows = member, list(member.parameters()), rows
+        self.fields = len(rows.fields())
+        weights = [rows.y.new_ones(()), rows.y.new_ones(())]
+        self._hyperparameters = [*weights, *member.hyperparameters().values()]
         with Noise() as noise:  # the only run with Pyro's validation
-            self._terms(x, y)
+            self._terms(rows)
         self.noise_sizes = noise.sizes
-        vectors = [y.new_full((size,), 0.5) for size in noise.sizes]
-        self._example = [*self._parameters, *self._hyperparameters, x, y, *vectors]
+        vectors = [rows.y.new_full((size,), 0.5) for size in noise.sizes]
+        self._example = [
+            *self._parameters,
+            *self._hyperparameters,
+            *vectors,
+            *rows.fields().values(),
+        ]
 
-    def _terms(self, x: Tensor, y: Tensor) -> Terms:
-        member = self._member.train()
+    def _terms(self, rows: Batch) -> Terms:
+        model, guide = self._member.train().model, self._member.guide
         try:
-            return terms(
-                member.model, member.guide, x, member.model.augment(y), self._hyperparameters[1]
-            )
+            return terms(model, guide, model.augment(rows), self._hyperparameters[1])
         finally:
-            member.eval()
+            self._member.eval()
 
     def _run(self, *inputs: Tensor) -> Sequence[Tensor]:
-        x, y, normal, uniform = inputs[-4:]
+        normal, uniform, *fields = inputs[-2 - self.fields :]
         with torch.enable_grad():
             with Noise(normal, uniform):
-                parts = self._terms(x, y)
+                parts = self._terms(self._rows.holding(fields))
             loss = parts.loss(*self._hyperparameters[:2])
             grads = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         return torch.stack(parts).detach(), torch.cat([grad.reshape(-1) for grad in grads])
 
     def eager(self, flat: Tensor, hyperparameters: Tensor, *rest: Tensor) -> Sequence[Tensor]:
         load(self._member, flat)
-        for dial, value in zip(self._hyperparameters, hyperparameters, strict=True):
-            dial.copy_(value)
+        for buffer, value in zip(self._hyperparameters, hyperparameters, strict=True):
+            buffer.copy_(value)
         with pyro.validation_enabled(False):
             return self._run(*rest)
 

@@ -7,17 +7,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.runtime.ranks import Ranks
 
-Batch = tuple[Tensor, Tensor, Tensor]
-"""Inputs, outcomes, and each member's row numbers in them."""
+Draw = tuple[Tensor, ...]
+"""Each member's row numbers, then the fields of the `Batch` that they index."""
 
 _LOAD = 32 << 20
 """Bytes read from a scratch file at once."""
 
 
-class Batches:
+class Shuffler:
     """Equal batches from one shuffled pass over the rows after another.
 
     A batch may straddle two passes, so its shape never depends on the row count.
@@ -41,25 +42,26 @@ class Loader:
     """Rows in memory. All ranks draw the same batch, and each takes its share of it."""
 
     def __init__(
-        self, x: Tensor, y: Tensor, batch_size: int, generator: torch.Generator, ranks: Ranks
+        self, data: Batch, batch_size: int, generator: torch.Generator, ranks: Ranks
     ) -> None:
-        self.x, self.y, self._generator, self._ranks = x, y, generator, ranks
+        self.data, self._generator, self._ranks = data, generator, ranks
         self._batch_size, self._share = batch_size, ranks.share(batch_size)
         self.own_batch = self._share.stop - self._share.start
         self.weight = self.own_batch / batch_size
         """What this rank's mean gradient counts for."""
-        self.total = len(x)
+        self.total = len(data)
         """The rows that there are, held out or not."""
 
     def train_on(self, rows: Sequence[Tensor]) -> None:
-        """Give each member its training rows among x and y."""
+        """Give each member its training rows among the data."""
         self.rows, self.counts = rows, [len(own) for own in rows]
-        self._batches = [Batches(own, self._generator) for own in rows]
+        self._batches = [Shuffler(own, self._generator) for own in rows]
 
-    def take(self, steps: int) -> Iterator[Batch]:
+    def take(self, steps: int) -> Iterator[Draw]:
         taken = [own.take(steps * self._batch_size).view(steps, -1) for own in self._batches]
-        batches = torch.stack(taken, 1)[..., self._share].contiguous().to(self.x.device)
-        return ((self.x, self.y, rows) for rows in batches)
+        batches = torch.stack(taken, 1)[..., self._share].contiguous().to(self.data.x.device)
+        fields = self.data.fields().values()
+        return ((rows, *fields) for rows in batches)
 
     def tell(self) -> list[Tensor]:
         """The position, which is the same on every rank."""
@@ -71,19 +73,18 @@ class Loader:
 
 
 class ScratchLoader(Loader):
-    """x and y are a sample of the rows. The others are in the ranks' scratch files."""
+    """The data is a sample of the rows. The others are in the ranks' scratch files."""
 
     def __init__(
         self,
-        x: Tensor,
-        y: Tensor,
+        data: Batch,
         batch_size: int,
         generator: torch.Generator,
         ranks: Ranks,
         scratch: ScratchFile,
     ) -> None:
-        super().__init__(x, y, batch_size, generator, ranks)
-        self._scratch, self._spooled = scratch, scratch.rows
+        super().__init__(data, batch_size, generator, ranks)
+        self._scratch, self._written = scratch, scratch.rows
         self._seed = [generator.initial_seed(), ranks.rank]
         self.total += sum(ranks.gather(scratch.rows))
 
@@ -92,26 +93,26 @@ class ScratchLoader(Loader):
         common = torch.as_tensor(reduce(np.intersect1d, [own.numpy() for own in rows]))
         common = common[np.random.default_rng(self._seed[0]).permutation(len(common))]
         own = common[self._ranks.share(len(common))]
-        self._scratch.rows = self._spooled
-        self._scratch.append(self.x[own].cpu().numpy(), self.y[own].cpu().numpy())
-        count = self.total - len(self.x) + len(common)
+        self._scratch.rows = self._written
+        self._scratch.append(self.data[own])
+        count = self.total - len(self.data) + len(common)
         self.rows, self.counts = [common] * len(rows), [count] * len(rows)
         self.weight, self._taken = self._scratch.rows / count, 0
 
-    def take(self, steps: int) -> Iterator[Batch]:
+    def take(self, steps: int) -> Iterator[Draw]:
         start, self._taken = self._taken, self._taken + steps
         return self._read(start, self._taken)
 
-    def _read(self, start: int, stop: int) -> Iterator[Batch]:
-        size, device = self.own_batch, self.x.device
+    def _read(self, start: int, stop: int) -> Iterator[Draw]:
+        size, device = self.own_batch, self.data.x.device
         most = max(1, _LOAD // (size * self._scratch.row_bytes))
         for first in range(start, stop, most):
             steps = min(most, stop - first)
-            loaded = self._scratch.read(first * size, steps * size, self._seed)
-            x, y = (torch.as_tensor(values).to(device) for values in loaded)
+            loaded = self._scratch.read(first * size, steps * size, self._seed).to(device)
             shuffler = np.random.default_rng([*self._seed, first, 1])
-            orders = [shuffler.permutation(len(x)).reshape(steps, size) for _ in self.rows]
-            yield from ((x, y, rows) for rows in torch.as_tensor(np.stack(orders, 1)).to(device))
+            orders = [shuffler.permutation(len(loaded)).reshape(steps, size) for _ in self.rows]
+            for rows in torch.as_tensor(np.stack(orders, 1)).to(device):
+                yield rows, *loaded.fields().values()
 
     def tell(self) -> list[Tensor]:
         return [torch.tensor([self._taken])]

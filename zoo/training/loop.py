@@ -9,6 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.compile import noise
+from zoo.contracts import Batch
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, TrainingError, notify
 from zoo.runtime.isolation import isolated
@@ -44,15 +45,14 @@ class ResumePoint(NamedTuple):
 class TrainingLoop:
     """Trains `members` side by side. `hyperparameters` holds `kl_weight`, `beta` and their own.
 
-    With `scratch`, x and y are a sample of the rows. `batch_size` counts over all `ranks`.
-    Steps run on the device of `twin`, a copy of the first member. The members, x and y do not move.
+    With `scratch`, the data is a sample of the rows. `batch_size` counts over all `ranks`.
+    Steps run on the device of `twin`, a copy of the first member. Members and data do not move.
     """
 
     def __init__(
         self,
         members: Sequence[Member],
-        x: Tensor,
-        y: Tensor,
+        data: Batch,
         *,
         batch_size: int,
         path: str,
@@ -67,18 +67,18 @@ class TrainingLoop:
                 f"A batch of {batch_size} rows cannot be shared among {ranks.size} ranks. "
                 "Raise batch_size, or start fewer processes."
             )
-        self.members, self.x, self.y, self.batch_size = members, x, y, batch_size
+        self.members, self.data, self.batch_size = members, data, batch_size
         self.ranks, self._bar = ranks, bar
         self._generator = torch.Generator().manual_seed(seed)
         traced = members[0] if twin is None else twin
-        self.device = traced.model.priors.scale.device
-        x, y = x.to(self.device), y.to(self.device)
-        source = x, y, batch_size, self._generator, ranks
+        self.device = traced.model.device
+        data = data.to(self.device)
+        source = data, batch_size, self._generator, ranks
         self.loader = Loader(*source) if scratch is None else ScratchLoader(*source, scratch)
-        self.loader.train_on([torch.arange(len(x))] * len(members))
+        self.loader.train_on([torch.arange(len(data))] * len(members))
         self.hyperparameters = {"kl_weight": 1.0, "beta": members[0].model.beta}
         self.hyperparameters |= {
-            name: float(dial) for name, dial in members[0].hyperparameters().items()
+            name: float(buffer) for name, buffer in members[0].hyperparameters().items()
         }
         self.state = State.start(
             torch.stack([flatten(member) for member in members]).to(self.device)
@@ -90,21 +90,18 @@ class TrainingLoop:
         self.mark: ResumePoint | None = None
         """The end of the last whole block. Steps up to a mark set from outside are skipped."""
         self.after_block: Callable[[], None] = lambda: None
-        rows = (torch.arange(self.loader.own_batch) % len(x)).repeat(len(members), 1).to(x.device)
+        rows = (
+            (torch.arange(self.loader.own_batch) % len(data))
+            .repeat(len(members), 1)
+            .to(self.device)
+        )
         exchange = self._exchange if ranks.size > 1 else None
         with isolated(seed):
-            gradient = Gradient(traced, x[rows[0]], y[rows[0]])
+            gradient = Gradient(traced, data[rows[0]])
             self._noise_sizes = [len(members) * size for size in gradient.noise_sizes]
-            vectors = [y.new_full((size,), 0.5) for size in self._noise_sizes]
-            example = [
-                *self.state,
-                x,
-                y,
-                rows,
-                y.new_zeros(()),
-                self._hyperparameter_values(),
-                *vectors,
-            ]
+            vectors = [data.y.new_full((size,), 0.5) for size in self._noise_sizes]
+            example = [*self.state, data.y.new_zeros(()), self._hyperparameter_values(), *vectors]
+            example += [rows, *data.fields().values()]
             self._step = make_step(gradient, example, path, lambda: self.say("compiling"), exchange)
         self.path = self._step.path
 
@@ -118,7 +115,9 @@ class TrainingLoop:
 
     def _hyperparameter_values(self) -> Tensor:
         weight, *others = self.hyperparameters.values()
-        return self.loader.y.new_tensor([[weight / rows, *others] for rows in self.loader.counts])
+        return self.loader.data.y.new_tensor(
+            [[weight / rows, *others] for rows in self.loader.counts]
+        )
 
     def advance(self, rates: Tensor) -> None:
         """Take a step at each learning rate."""
@@ -176,7 +175,7 @@ class TrainingLoop:
         count, generator = len(rates), self._generator
         batches = self.loader.take(count)
         numbers = self.steps + 1 + torch.arange(count)
-        rates = corrected(rates, numbers).to(self.loader.y)
+        rates = corrected(rates, numbers).to(self.loader.data.y)
         if self.ranks.size > 1:  # Noise of a rank's own, which leaves the shared generator in step.
             generator = torch.Generator().manual_seed(self.next_seed() + self.ranks.rank)
         windows = noise.windows(self._noise_sizes, count, generator, self.device)
@@ -192,7 +191,7 @@ class TrainingLoop:
             for batch, rate, own, vectors in zip(
                 batches, rates, hyperparameters, windows, strict=True
             ):
-                *state, report = run([*state, *batch, rate, own, *vectors, *constants])
+                *state, report = run([*state, rate, own, *vectors, *batch, *constants])
                 reports.append(report)
         terms = Terms(*torch.stack(reports).unbind(-1))
         return State(*state), torch.stack([terms.loss(*weights.unbind(-1)), *terms], -1)
@@ -212,11 +211,11 @@ class TrainingLoop:
             self.members, self.state.parameters, self.loader.rows, strict=True
         ):
             load(member, parameters)
-            for name, dial in member.hyperparameters().items():
-                dial.fill_(self.hyperparameters[name])
+            for name, buffer in member.hyperparameters().items():
+                buffer.fill_(self.hyperparameters[name])
             with isolated(0), torch.no_grad():
                 rows = own[torch.randperm(len(own))[:1024]]
-                member.model.network.refresh(member.mean_weights, self.x[rows])
+                member.model.refresh(member.mean_weights, self.data[rows])
         return self.members
 
     @property

@@ -16,7 +16,7 @@ from zoo.training.objective import Terms
 BETAS = (0.9, 0.99)
 CLIP = 3.0
 """A gradient is clipped at this many times the recent norm, which needs no scale."""
-_REPORTED = len(Terms._fields)
+_REPORTED, _FIRST_FIELD = len(Terms._fields), 9
 
 
 class State(NamedTuple):
@@ -57,10 +57,12 @@ def _update(state: State, grad: Tensor, rate: Tensor) -> tuple[State, Tensor]:
     return State(parameters, momentum, variance, recent), sound
 
 
-def _grads(gradients: tracing.Function, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
-    x, y, rows, _, hyperparameters, normal, uniform, *constants = inputs[4:]
-    noise = [v.view(len(rows), v.numel() // len(rows)) for v in (normal, uniform)]
-    return gradients([inputs[0], hyperparameters, x[rows], y[rows], *noise], constants)
+def _grads(gradients: tracing.Function, fields: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inputs are (*state, rate, hyperparameters, *noise, rows, *fields, *constants)."""
+    parameters, (hyperparameters, *noise, rows) = inputs[0], inputs[5:_FIRST_FIELD]
+    noise = [v.view(len(rows), v.numel() // len(rows)) for v in noise]
+    batch = [field[rows] for field in inputs[_FIRST_FIELD:][:fields]]
+    return gradients([parameters, hyperparameters, *noise, *batch], inputs[_FIRST_FIELD + fields :])
 
 
 def _move(*inputs: Tensor) -> Sequence[Tensor]:
@@ -70,14 +72,14 @@ def _move(*inputs: Tensor) -> Sequence[Tensor]:
     return (*state, torch.where(sound, report, torch.nan))
 
 
-def _whole(gradients: tracing.Function) -> tracing.Function:
-    """(*state, x, y, rows, rate, hyperparameters, *noise, *constants) ↦ (*state, report)."""
-    return lambda *inputs: _move(*inputs[:4], inputs[7], *_grads(gradients, inputs))
+def _whole(gradients: tracing.Function, fields: int) -> tracing.Function:
+    """Those inputs ↦ (*state, report)."""
+    return lambda *inputs: _move(*inputs[:5], *_grads(gradients, fields, inputs))
 
 
-def _before_exchange(gradients: tracing.Function) -> tracing.Function:
-    """The same inputs ↦ each member's report and grad in one row, to be sent at once."""
-    return lambda *inputs: [torch.cat(list(_grads(gradients, inputs)), 1)]
+def _before_exchange(gradients: tracing.Function, fields: int) -> tracing.Function:
+    """Those inputs ↦ each member's report and gradient in one row, to be sent at once."""
+    return lambda *inputs: [torch.cat(list(_grads(gradients, fields, inputs)), 1)]
 
 
 def _after_exchange(*inputs: Tensor) -> Sequence[Tensor]:
@@ -120,7 +122,8 @@ def make_step(
     step in two.
     """
     body = _before_exchange if exchange else _whole
-    step = Step(lambda arguments: body(_in_turn(gradient.eager))(*arguments), [], "eager")
+    eager = body(_in_turn(gradient.eager), gradient.fields)
+    step = Step(lambda arguments: eager(*arguments), [], "eager")
     if path != "eager":
         try:
             step = _from_trace(body, gradient, inputs, path, on_compile)
@@ -128,13 +131,13 @@ def make_step(
             notify(f"Training runs in plain Pyro, which is slower, because {error}.")
     if exchange is None:
         return step
-    example = [*inputs[:4], inputs[7], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
+    example = [*inputs[:5], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
     finish = runner(
         "update", lambda: tracing.record(_after_exchange, example), example, step.path, on_compile
     )[0]
 
     def run(arguments: list[Tensor]) -> Sequence[Tensor]:
-        kept = [*arguments[:4], arguments[7]]
+        kept = arguments[:5]
         (grads,) = step.run(arguments)
         exchange(grads)
         return finish([*kept, grads])
@@ -143,7 +146,7 @@ def make_step(
 
 
 def _from_trace(
-    body: Callable[[tracing.Function], tracing.Function],
+    body: Callable[[tracing.Function, int], tracing.Function],
     gradient: Gradient,
     inputs: list[Tensor],
     path: str,
@@ -156,12 +159,13 @@ def _from_trace(
     def build() -> torch.fx.GraphModule:
         members = _at_once if len(inputs[0]) > 1 else _in_turn
         try:
-            return tracing.record(body(members(gradient.replay(graph))), inputs)
+            return tracing.record(body(members(gradient.replay(graph)), gradient.fields), inputs)
         except RuntimeError as error:
             raise tracing.TraceError(str(error).splitlines()[0]) from error
 
     key = graph.fingerprint() + body.__name__
-    run, path = runner(key, build, inputs, path, on_compile, any_length=(4, 5))
+    data = tuple(range(_FIRST_FIELD, _FIRST_FIELD + gradient.fields))
+    run, path = runner(key, build, inputs, path, on_compile, any_length=data)
     return Step(run, constants, path)
 
 

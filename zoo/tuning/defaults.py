@@ -8,8 +8,8 @@ from numbers import Integral, Real
 import torch
 
 from guides.catalogue import Choice
+from zoo.contracts import Model
 from zoo.errors import DataError
-from zoo.models.program import Program
 from zoo.options import is_positive, require, require_flag
 from zoo.training.member import Member, MemberSpec
 from zoo.tuning.stages import Plan, Rung
@@ -78,16 +78,14 @@ class Options:
         """Several only where a member is cheap: a small dense network under a cheap guide."""
         if not isinstance(self.members, str):
             return int(self.members)
-        model, weights = first.model, first.model.priors.size
+        model, weights = first.model, first.model.sites.size
         if usual := model.defaults().members:
             return usual
-        shapes = [site.shape for site in model.priors.sites]
+        shapes = list(model.sites.shapes.values())
         cheap = spec.choice.entry.parameters(shapes) <= min(2 * weights, 200_000)
-        return (
-            4 if cheap and _is_deep(model) and model.network.vectorised and not model.latent else 1
-        )
+        return 4 if cheap and _is_deep(model) and model.vectorised and not model.sites.latent else 1
 
-    def rows_per_step(self, model: Program) -> int:
+    def rows_per_step(self, model: Model) -> int:
         if self.batch_size is None:
             return model.defaults().batch_size
         return min(int(self.batch_size), model.layout.rows)
@@ -102,7 +100,7 @@ class Options:
             stage: float = defaults.stage
         elif model.layout.image:
             stage = min(max(15 * epoch, 500), 6000)
-        elif model.network.vectorised:
+        elif model.vectorised:
             # The cheaper a step, the more of them a stage may take.
             stage = min(max(150 * epoch, 600), max(3000, 20_000_000 / _size(members)), 12_000)
         else:
@@ -110,10 +108,12 @@ class Options:
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
         if defaults.kl_weights and spec.choice.entry.has_density:
-            deep_decoder = model.latent and _is_deep(model)
+            deep_decoder = model.sites.latent and _is_deep(model)
             start["kl_weight"] = defaults.kl_weights[0 if deep_decoder else -1]
         elif _is_deep(model) and spec.choice.entry.has_density:
-            start["kl_weight"] = min(UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / _crowding(model))
+            start["kl_weight"] = min(
+                UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / model.defaults().weights_per_label
+            )
         elif _is_deep(model) and spec.recipe.open_prior:
             start["prior_scale"] = max(UNTUNED_PRIOR_SCALE, _widest_prior(model))
         if not isinstance(self.kl_weight, str):
@@ -122,7 +122,7 @@ class Options:
             start |= first_rung
             ladders += [others] if others else []
         steps = None if self.steps is None else int(self.steps)
-        lr = float(self.lr or model.network.learning_rate)
+        lr = float(self.lr or defaults.lr)
         return Plan(start, ladders, int(stage), steps, lr, held_out, defaults.doublings)
 
     def _held_out(self, rows: int) -> int:
@@ -140,7 +140,7 @@ class Options:
         if choice.entry.has_density and self.kl_weight == "auto":
             weights = first.model.defaults().kl_weights or KL_WEIGHTS
             yield [balanced({"kl_weight": w}, BALANCE * (w < 1)) for w in weights]
-        if "p" in hyperparameters and "p" not in choice.options and first.shared.masked_axes:
+        if "p" in hyperparameters and "p" not in choice.options and not first.shared.is_point:
             yield [balanced({"p": p}, BALANCE) for p in DROP_RATES]
         if not choice.entry.has_density and spec.recipe.open_prior:
             widest = _widest_prior(first.model)
@@ -161,23 +161,13 @@ def _size(members: Sequence[Member]) -> int:
     return len(members) * sum(parameter.numel() for parameter in members[0].parameters())
 
 
-def _crowding(model: Program) -> float:
-    """The weights that the prior pulls to zero for each label, or one if there are numbers.
-
-    A label holds few nats, so with many weights to each the best objective is a constant guess.
-    """
-    layout, sites = model.layout, model.priors.sites
-    weights = sum(math.prod(site.shape) for site in sites if site.centre is None)
-    return max(1.0, weights / (layout.rows * len(layout.classes))) if all(layout.classes) else 1.0
-
-
-def _widest_prior(model: Program) -> float:
+def _widest_prior(model: Model) -> float:
     """The scale that keeps a convolutional or user's network from collapsing to zero."""
-    return 1.0 if model.network.vectorised else round(math.sqrt(_crowding(model)), 1)
+    return 1.0 if model.vectorised else round(math.sqrt(model.defaults().weights_per_label), 1)
 
 
-def _is_deep(model: Program) -> bool:
-    return len(model.priors.sites) > 2
+def _is_deep(model: Model) -> bool:
+    return len(model.sites.shapes) > 2
 
 
 def wants_few_weights(choice: Choice) -> bool:

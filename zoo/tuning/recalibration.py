@@ -7,10 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from zoo.predictive.posterior import PosteriorPredictive
+from zoo.contracts import Batch
+from zoo.predictive.held_out import HeldOutPredictions, gather, joined, predicts, quick_posterior
 from zoo.training.member import Member
 
-_DRAWS = 48
 _EVIDENCE_NEEDED = 2.0
 """Nats over all held-out rows that a correction must gain, or the column is left alone."""
 _DRIFT = 0.9
@@ -21,8 +21,7 @@ class Fold(NamedTuple):
     """Some members, and rows that none of them has trained on."""
 
     members: Sequence[Member]
-    x: Tensor
-    y: Tensor
+    rows: Batch
 
 
 class Correction(NamedTuple):
@@ -47,14 +46,6 @@ class Correction(NamedTuple):
             member.model.likelihood.recalibrate(*self)
 
 
-def quick_posterior(members: Sequence[Member]) -> PosteriorPredictive:
-    """Few enough draws to score after every stage."""
-    model = members[0].model
-    draws = _DRAWS if model.network.vectorised and not model.latent else 4 if model.latent else 8
-    count = None if members[0].is_certain else max(draws, len(members))
-    return PosteriorPredictive(members, count, samples=16)
-
-
 def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
     """The correction that maximises held-out density, and each row's score under it.
 
@@ -63,12 +54,12 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
 
     The members are left uncorrected. A model with latents is scored as it is.
     """
-    none = Correction.none(folds[0].y[0])
+    none = Correction.none(folds[0].rows.y[0])
     model = folds[0].members[0].model
-    if model.latent or not model.likelihood.adjustable.any():
-        return none, torch.cat([quick_posterior(members).log_prob(x, y) for members, x, y in folds])
+    if model.sites.latent or not model.likelihood.adjustable.any():
+        return none, torch.cat([quick_posterior(members).log_prob(rows) for members, rows in folds])
     members = [member for fold in folds for member in fold.members]
-    mixtures = [(quick_posterior(members).mixture(x), y) for members, x, y in folds]
+    mixtures = [(quick_posterior(members).mixture(rows), rows.y) for members, rows in folds]
 
     def cells(correction: Correction) -> Tensor:
         correction.apply(members)
@@ -117,10 +108,10 @@ def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.
     the share `strength` of the finished fit's rows and members, those errors will be smaller.
     """
     members = [member for fold in folds for member in fold.members]
-    model, y = members[0].model, torch.cat([fold.y for fold in folds])
-    if model.latent or all(model.layout.classes):
+    model, y = members[0].model, torch.cat([fold.rows.y for fold in folds])
+    if model.sites.latent or all(model.layout.classes):
         return correction
-    outputs = [(quick_posterior(members).mixture(x), y) for members, x, y in folds]
+    outputs = [(quick_posterior(members).mixture(rows), rows.y) for members, rows in folds]
     rows = (~y.isnan()).sum(0).clamp(min=1)
     adjustable = model.likelihood.adjustable.to(y.device)
     error, excess = 0.3 / rows.sqrt(), torch.zeros_like(adjustable)
@@ -150,10 +141,10 @@ def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.
 def noise_of(folds: Sequence[Fold], correction: Correction) -> Tensor:
     """The corrected noise's deviation on the folds' rows: (rows, columns)."""
     parts = []
-    for members, x, y in folds:
+    for members, rows in folds:
         correction.apply(members)
-        parts.append(quick_posterior(members).over_rows(lambda own, _: own.moments()[2], x))
-        Correction.none(y[0]).apply(members)
+        parts.append(quick_posterior(members).over_rows(lambda own, _: own.moments()[2], rows))
+        Correction.none(rows.y[0]).apply(members)
     return torch.cat(parts).sqrt()
 
 
@@ -162,8 +153,26 @@ def carried(folds: Sequence[Fold], correction: Correction, before: Tensor) -> Co
 
     If their own noise has grown since, it holds some of what the correction would add again.
     """
-    none = Correction.none(folds[0].y[0])
+    none = Correction.none(folds[0].rows.y[0])
     after, own = noise_of(folds, correction), noise_of(folds, none)
     factors = torch.maximum(*((wanted / after).median(0).values for wanted in (before, own)))
     numbers = factors.new_tensor(folds[0].members[0].model.layout.classes) == 0
     return correction.scaled(torch.where(numbers & (factors < _DRIFT), factors, 1.0))
+
+
+def cross_fitted(folds: Sequence[Fold], trained_on: Batch) -> HeldOutPredictions:
+    """Predictions in which no row is judged under a correction that it helped to choose.
+
+    `trained_on` holds training rows of the first fold's members.
+    """
+    if not predicts(folds[0].members[0].model.layout):
+        return gather(*folds[0], trained_on)
+    halves = [[Fold(m, rows[i::2]) for m, rows in folds if len(rows) > i] for i in (0, 1)]
+    parts, none = [], Correction.none(folds[0].rows.y[0])
+    for half, (judged, other) in enumerate((halves, halves[::-1])):
+        correction = narrowed(other, recalibrate(other)[0]) if other else none
+        for fold in judged:
+            correction.apply(fold.members)
+            parts.append(gather(*fold, trained_on[half:500:2] if fold is judged[0] else None))
+            none.apply(fold.members)
+    return joined(parts)

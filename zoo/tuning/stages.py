@@ -17,10 +17,18 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.predictive.held_out import HeldOutPredictions, cross_fitted
+from zoo.predictive.held_out import HeldOutPredictions
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
-from zoo.tuning.recalibration import Correction, Fold, carried, narrowed, noise_of, recalibrate
+from zoo.tuning.recalibration import (
+    Correction,
+    Fold,
+    carried,
+    cross_fitted,
+    narrowed,
+    noise_of,
+    recalibrate,
+)
 
 Rung = dict[str, float]
 
@@ -56,7 +64,7 @@ class Plan:
 
 
 class Result(NamedTuple):
-    evidence: HeldOutPredictions | None
+    predictions: HeldOutPredictions | None
     correction: Correction
     last_gain: tuple[float, float] | None
     """What the last longer stage added to the score, and its standard error."""
@@ -78,7 +86,7 @@ class Tuner:
         self._assessed: tuple[Trial, Result] | None = None
         self._noise: Tensor | None = None
         self.last_gain: tuple[float, float] | None = None
-        rows, members = len(run.x), len(run.members)
+        rows, members = len(run.data), len(run.members)
         order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
         # What is scored should be a mixture: of all members, or of two where rows are scarce.
         wanted = 1 if plan.held_out >= _ENOUGH_ROWS else max(1, members // 2)
@@ -87,7 +95,7 @@ class Tuner:
         for index in range(count):
             start, end = index * plan.held_out, (index + 1) * plan.held_out
             own = order[start:end]
-            self.folds.append(Fold(run.members[index::count], run.x[own], run.y[own]))
+            self.folds.append(Fold(run.members[index::count], run.data[own]))
             for member in range(index, members, count):
                 training[member] = torch.cat([order[:start], order[end:]])
         run.loader.train_on(training)
@@ -109,7 +117,7 @@ class Tuner:
         run = self.run
         if not self.folds:
             score = -torch.as_tensor(run.history["loss"][-steps // 4 :]).nanmean()
-            return Trial(run.snapshot(), Correction.none(run.y[0]), score[None])
+            return Trial(run.snapshot(), Correction.none(run.data.y[0]), score[None])
         run.updated()
         # Ranks that rounded differently could choose different stages.
         return Trial(run.snapshot(), *run.ranks.first(lambda: recalibrate(self.folds)))
@@ -155,10 +163,10 @@ class Tuner:
         run.updated()
         strength, rows = self._share / len(self.folds) ** 0.5, self.first_rows[:2000]
         correction = narrowed(self.folds, best.correction, strength)
-        evidence = cross_fitted(self.folds, (run.x[rows], run.y[rows]))
+        predictions = cross_fitted(self.folds, run.data[rows])
         if correction.changes_anything:
             self._noise = noise_of(self.folds, correction)
-        return Result(evidence, correction, self.last_gain)
+        return Result(predictions, correction, self.last_gain)
 
     def complete(self) -> Result:
         run, plan = self.run, self.plan
@@ -171,7 +179,7 @@ class Tuner:
         result = self.assess(best)
         if self.folds:
             self._assessed = best, result
-            run.loader.train_on([torch.arange(len(run.x))] * len(run.members))
+            run.loader.train_on([torch.arange(len(run.data))] * len(run.members))
         if last:
             # With no new rows to learn, a lower rate only has to quieten the optimiser's noise.
             run.say("finishing")
@@ -192,7 +200,7 @@ class Tuner:
         run = self.run
         assert run.mark is not None
         run.return_to(run.mark)
-        Correction.none(run.y.flatten(0, -2)[0]).apply(run.members)
+        Correction.none(run.data.y.flatten(0, -2)[0]).apply(run.members)
         if self._assessed:  # The last stage has no unseen rows to be scored on.
             run.restore(self._assessed[0].snapshot)
             result = self._assessed[1]

@@ -4,12 +4,14 @@ Windows overlap, so a random fold of them would hold nothing that training had n
 """
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.models.windows import spans
-from zoo.predictive.simulation import Simulation, Stretch
+from zoo.predictive.simulation import Simulation, window_after
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
 from zoo.tuning.recalibration import Correction, Fold
@@ -23,24 +25,24 @@ _WIDENINGS = 25
 
 class TailTuner(Tuner):
     def __init__(
-        self, x: Tensor, y: Tensor, run: TrainingLoop, plan: Plan, checkpoint: Checkpoint | None
+        self, data: Batch, run: TrainingLoop, plan: Plan, checkpoint: Checkpoint | None
     ) -> None:
-        """x and y are the sequences end to end, from which the run's windows were cut."""
+        """The data is the sequences end to end, from which the run's windows were cut."""
         super().__init__(run, replace(plan, held_out=0), checkpoint)
-        model = run.members[0].model
+        model: Any = run.members[0].model
         lags, lengths = model.lags, list(model.layout.lengths)
-        self._stretches, tails, kept = [], [], []
-        for controls, outcomes in zip(x.split(lengths), y.split(lengths), strict=True):
-            length = len(outcomes)
-            first = max(length - round(length * plan.held_out / len(y)), lags + 1)
+        self._windows, tails, kept = [], [], []
+        for sequence in (data[steps] for steps in torch.arange(len(data)).split(lengths)):
+            length = len(sequence)
+            first = max(length - round(length * plan.held_out / len(data)), lags + 1)
             kept.append(spans(length, lags, model.overlap)[1] <= first)
             if first < length:
-                self._stretches.append(Stretch.after(controls, outcomes, first, lags))
-                tails.append(outcomes[first:])
-        self._none = Correction.none(run.y[0, 0])
+                self._windows.append(window_after(sequence, first, lags))
+                tails.append(sequence.y[first:])
+        self._none = Correction.none(run.data.y[0, 0])
         if tails and not torch.cat(tails).isnan().all():
-            self._y = torch.cat(tails).to(run.y.device)
-            self.folds = [Fold(run.members, torch.arange(len(self._y)), self._y)]
+            self._y = torch.cat(tails).to(run.data.y.device)
+            self.folds = [Fold(run.members, Batch(torch.arange(len(self._y)), self._y))]
             run.loader.train_on([torch.cat(kept).nonzero()[:, 0]] * len(run.members))
 
     def score(self, steps: int) -> Trial:
@@ -49,10 +51,10 @@ class TailTuner(Tuner):
         members = self.run.updated()
 
         def scored() -> list[Tensor]:
-            simulation = Simulation(members, self._stretches, 4 * len(members))
+            simulation = Simulation(members, self._windows, 4 * len(members))
             correction = self._widened(simulation)
             correction.apply(members)
-            scores = simulation.log_prob(simulation.steps, self._y)
+            scores = simulation.log_prob(self.folds[0].rows)
             self._none.apply(members)
             return [values.cpu() for values in (scores, *correction)]
 
@@ -62,11 +64,11 @@ class TailTuner(Tuner):
     @torch.no_grad()
     def _widened(self, simulation: Simulation) -> Correction:
         """The least widening of each column's noise under which intervals cover the tails."""
-        steps, y, widen = simulation.steps, self._y, self._none.widen
+        rows, y, widen = self.folds[0].rows, self._y, self._none.widen
         needed = _COVERAGE * (~y.isnan()).sum(0)
         for _ in range(_WIDENINGS):
             Correction(widen, self._none.extra).apply(simulation.members)
-            covered = simulation.over_rows(lambda m, own: m.covers(y[own], 0.9), steps).sum(0)
+            covered = simulation.over_rows(lambda m, own: m.covers(own, 0.9), rows).sum(0)
             short = (covered < needed) & simulation.members[0].model.likelihood.adjustable.to(
                 y.device
             )
@@ -77,10 +79,10 @@ class TailTuner(Tuner):
         return Correction(widen, self._none.extra)
 
     def assess(self, best: Trial) -> Result:
-        """The evidence is from before any widening, which would pass by construction."""
+        """The predictions are from before any widening, which would pass by construction."""
         self.run.restore(best.snapshot)
         if not self.folds:
             return Result(None, self._none, self.last_gain)
-        simulation = Simulation(self.run.updated(), self._stretches)
+        simulation = Simulation(self.run.updated(), self._windows)
         correction = self._widened(simulation)
-        return Result(simulation.evidence(self._y), correction, self.last_gain)
+        return Result(simulation.held_out(self._y), correction, self.last_gain)

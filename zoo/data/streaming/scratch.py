@@ -5,7 +5,9 @@ import tempfile
 from collections.abc import Sequence
 
 import numpy as np
+import torch
 
+from zoo.contracts import Batch
 from zoo.errors import DataError
 from zoo.runtime.files import cache_folder
 
@@ -22,33 +24,42 @@ class ScratchFile:
     The system removes the file when it is closed, or when the process ends in whatever way.
     """
 
-    def __init__(self, x: np.ndarray, y: np.ndarray, expected: int) -> None:
+    def __init__(self, like: Batch, expected: int) -> None:
         """For about `expected` rows of the shape and type of these."""
-        self._row = np.dtype([("x", x.dtype, x.shape[1:]), ("y", y.dtype, y.shape[1:])])
+        self._like, fields = like[:0].map(torch.clone), like.fields().items()
+        self._row = np.dtype([(name, own.numpy().dtype, own.shape[1:]) for name, own in fields])
         self.rows, self.row_bytes = 0, self._row.itemsize
         self._order: tuple[tuple[int, ...], np.ndarray] = (), np.empty(0)
         folder, needed = cache_folder(), expected * self.row_bytes
-        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
+        except OSError as error:
+            raise DataError(
+                f"Streaming needs scratch space, and {folder} cannot be written: "
+                f"{error.strerror}. Name a writable folder in ZOO_CACHE."
+            ) from error
         if needed > (free := shutil.disk_usage(folder).free):
+            self.close()
             raise DataError(
                 f"Streaming these rows needs {needed / 2**30:,.1f} GB of scratch space, and "
                 f"{folder} has {free / 2**30:,.1f}. Name a folder on a larger disk in ZOO_CACHE."
             )
-        self._file = tempfile.TemporaryFile(buffering=0, dir=folder)  # noqa: SIM115
 
     def close(self) -> None:
         self._file.close()
 
-    def append(self, x: np.ndarray, y: np.ndarray) -> None:
-        rows = np.empty(len(x), self._row)
-        rows["x"], rows["y"] = x, y
+    def append(self, batch: Batch) -> None:
+        rows = np.empty(len(batch), self._row)
+        for name, values in batch.fields().items():
+            rows[name] = values.cpu().numpy()
         self._file.seek(self.rows * self.row_bytes)
         unwritten = rows.view(np.uint8).data
         while unwritten:
             unwritten = unwritten[self._file.write(unwritten) :]
         self.rows += len(rows)
 
-    def read(self, start: int, count: int, seed: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+    def read(self, start: int, count: int, seed: Sequence[int]) -> Batch:
         """`count` rows from position `start` in an endless series of shuffled passes."""
         rows, size = np.empty(count, self._row), self.row_bytes
         target = rows.view(np.uint8).data
@@ -65,7 +76,9 @@ class ScratchFile:
             self._file.seek(first * size)
             self._file.readinto(target[done * size : (done + length) * size])
             done += length
-        return rows["x"].copy(), rows["y"].copy()
+        return self._like.holding(
+            torch.as_tensor(rows[name].copy()) for name in self._like.fields()
+        )
 
     def _runs(self, count: int, seed: list[int]) -> np.ndarray:
         if self._order[0] != (count, *seed):

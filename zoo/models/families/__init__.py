@@ -5,7 +5,7 @@ from zoo.models.families.continuous import LogNormal, Normal, StudentT
 from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
 from zoo.models.families.warped import Warped
 
-__all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal"]
+__all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal", "family_of"]
 
 FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,
@@ -19,3 +19,7 @@ FAMILIES: dict[str, type[Family]] = {
 }
 CLASSES = ("bernoulli", "categorical")
 COUNTS = ("poisson", "negative-binomial")
+
+
+def family_of(name: str | type[Family]) -> type[Family]:
+    return FAMILIES[name] if isinstance(name, str) else name

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from scipy import special
@@ -108,6 +109,10 @@ class LogNormal(Normal):
     @staticmethod
     def rules_out(y: Tensor) -> Tensor:
         return y <= 0
+
+    @staticmethod
+    def unit(values: np.ndarray) -> float:
+        return float(np.exp(np.nanmean(np.log(values))))
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)

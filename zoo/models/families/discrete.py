@@ -32,6 +32,14 @@ class Poisson(_Whole):
     def start_from(self, y: Tensor) -> None:
         self.centre[:] = y.nanmean(0).clamp(min=1e-3).log()
 
+    @staticmethod
+    def unit(values: Any) -> float:
+        return 1.0
+
+    @staticmethod
+    def log_prob(cells: Any, y: Tensor) -> Tensor:
+        return cells.log_prob(y.double())
+
     def log_rate(self, f: Tensor) -> Tensor:
         # Doubles, because the terms of a large count's log probability nearly cancel.
         return (self.centre + f[..., 0].clamp(-20, 20)).double()
@@ -65,11 +73,17 @@ class NegativeBinomial(Poisson):
         return by_scipy(special.betainc, *arguments) * (y >= 0)
 
 
-class Bernoulli(Family):
+class _Classes(Family):
+    discrete = adjustable = True
+
+    @staticmethod
+    def cdf(cells: Any, y: Tensor) -> Tensor:
+        return y.new_full(cells.batch_shape, torch.nan)
+
+
+class Bernoulli(_Classes):
     """y ~ Bernoulli(sigmoid f). Recalibration divides f by `widen`."""
 
-    adjustable = True
-    discrete = True
     expects = "values from 0 to 1"
 
     @staticmethod
@@ -83,10 +97,8 @@ class Bernoulli(Family):
         return F.logsigmoid(torch.cat([-f, f], -1) / self.widen[:, None])
 
 
-class Categorical(_Whole):
+class Categorical(_Whole, _Classes):
     """y ~ Categorical(softmax f). Recalibration divides f by `widen`."""
-
-    adjustable = True
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)

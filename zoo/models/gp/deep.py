@@ -2,8 +2,8 @@
 
 import json
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 import numpy as np
@@ -11,18 +11,20 @@ import pyro
 import torch
 from torch import Tensor
 
-from zoo.contracts import Layout, TrainingDefaults
+from guides.effects import integrated
+from zoo.contracts import Batch, Guide, Layout, TrainingDefaults, Weights
 from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
 from zoo.models.gp.kernels import Kernel, Periodic, fix
 from zoo.models.gp.recipe import GPRecipe
-from zoo.models.gp.stack import Stack, rows_given, start_outputs
+from zoo.models.gp.stack import Stack, start_outputs
+from zoo.models.network_program import NetworkProgram
 from zoo.models.priors import Priors
-from zoo.models.program import Program
+from zoo.models.program import shortcut
 from zoo.options import is_positive, require
 
 
-class DeepGPModel(Program):
+class DeepGPModel(NetworkProgram):
     """V ~ N(0, I) in each layer;  yₙ ~ p(y | f_L(… f₁(xₙ))), for sparse GPs f given V."""
 
     network: Stack
@@ -30,8 +32,23 @@ class DeepGPModel(Program):
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         weights, x = self.global_model(), self.given(x).flatten(1)
         with self.plate(x):
-            rows = rows_given(self.likelihood, *self.network.marginals(weights, x), y is not None)
+            rows = self.network.rows(self.likelihood, weights, x, observed=y is not None)
             return pyro.sample("y", rows, obs=self.observed(y))
+
+    @shortcut
+    def moments(self, guide: Guide) -> tuple[Callable[[Weights, Tensor], Tensor], int]:
+        """The last layer is Normal and need not be drawn. Nor need its values, if they are too."""
+        *inner, last = self.network.sites
+        widths, exact = [site.shape[0] for site in inner], guide.gaussian_noise(last.name)
+
+        def run(weights: Weights, x: Tensor) -> Tensor:
+            parts = zip(inner, weights["noise"].split(widths) if inner else (), strict=True)
+            weights = weights | {f"{site.name}.noise": own for site, own in parts}
+            with integrated(weights[last.name], exact):
+                found = self.network.marginals(weights, self.given(x).flatten(1))
+            return torch.cat(torch.broadcast_tensors(*found), -1)
+
+        return run, sum(widths)
 
     def defaults(self) -> TrainingDefaults:
         """A guide that ignores the ties between layers prunes inner ones, unless it is tempered.
@@ -39,7 +56,8 @@ class DeepGPModel(Program):
         With a warm-up, though, inner layers take up inputs that do not matter and keep them.
         """
         deep = len(self.network.layers) > 1
-        return TrainingDefaults(
+        return replace(
+            super().defaults(),
             batch_size=min(self.layout.rows, 256),
             members=1,
             stage=1500,
@@ -62,7 +80,8 @@ class DeepGPModel(Program):
             found["variance"] = variances[0] if len(variances) == 1 else tuple(variances)
         return found
 
-    def start_from(self, x: Tensor, y: Tensor) -> None:
+    def start_from(self, rows: Batch) -> None:
+        x, y = rows.x, rows.y
         self.likelihood.start_from(y)
         self.network.start_from(x, self.likelihood.features(y, False))
         if self.network.offset.requires_grad:
@@ -72,6 +91,8 @@ class DeepGPModel(Program):
 @dataclass(frozen=True, kw_only=True)
 class DeepGP(GPRecipe):
     """A stack of sparse Gaussian processes, for regression and classification.
+
+    `zoo.fit` gives an `OutcomeFit`.
 
     layers: 1 is a sparse GP. "auto" is 2, or 1 if the kernel is linear or has a periodic part.
     inducing: how many inducing points each layer has, or rows like the data's, which are then the
@@ -114,7 +135,7 @@ class DeepGP(GPRecipe):
         return self._settled(layers=1 if plain else 2, inducing=inducing, noise="per-column")
 
     def program(self, layout: Layout, learn_prior: bool = True) -> DeepGPModel:
-        likelihood, inputs = self._likelihood(layout), math.prod(layout.inputs or ())
+        likelihood, inputs = self.likelihood_for(layout), math.prod(layout.inputs or ())
         points = self._points(layout, inputs)
         count = self.inducing if points is None else len(points)
         stack = Stack(inputs, likelihood.width, int(self.layers), count, self.parts, learn_prior)

@@ -1,18 +1,17 @@
 """Recurrent GP layers from controls to outcomes, as a network, with what sets their state."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from zoo.contracts import Weights
 from zoo.models.gp.recurrence import Recurrence, sparse_layer
 from zoo.models.gp.steering import Steering
 from zoo.models.networks import Network
-from zoo.models.priors import Weights
 from zoo.models.windows import lagged
 
 _MODES = 16
@@ -37,7 +36,7 @@ class Dynamics(Network):
     past, (..., layers, memory, width).
     """
 
-    learning_rate, init_scale = 0.04, 0.1
+    learning_rate, init_scale, has_paths = 0.04, 0.1, True
     centre: Tensor
     spread: Tensor
     gain: Tensor
@@ -158,15 +157,25 @@ class Dynamics(Network):
             below = lagged(torch.cat([start[:, i, 1:], states], 1), memory)
         return below, kl
 
-    def marginals(self, weights: Weights, x: Tensor, seen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def marginals(
+        self, weights: Weights, x: Tensor, seen: Tensor | None
+    ) -> tuple[Tensor, Tensor, Tensor]:
         """One run of each window: its Normal outputs' mean and variance, and its cost.
+
+        With no outcomes to be `seen`, the runs follow one whole function, and cost nothing.
 
         Without controls the cost is the KL of steering the run. With them, in training, a twin run
         has the same controls and another window's start, jolted, and pays for swinging more or
         less. No window shows whether a cycle lasts or a change of control ends it, and this makes
         the controls set the swing. Phase and level, which a start rightly sets, are free.
         """
-        draw = partial(torch.randn, dtype=x.dtype, device=x.device)
+        draw, zero = partial(torch.randn, dtype=x.dtype, device=x.device), x.new_zeros(len(x))
+        if "quiet" in weights:
+            top, _ = self._top(weights, x, None, lambda *shape: x.new_zeros(shape))
+            return self._outputs(top, self.output(weights).moments(top)[0]), zero[0], zero
+        if seen is None:
+            whole = self.draw_paths(1) | {name: value[None] for name, value in weights.items()}
+            return self.run_free(whole, x, partial(draw, 1, len(x)))[0], zero[0], zero
         if self.steering is not None or not (self.training and torch.is_grad_enabled()):
             top, kl = self._top(weights, x, seen, draw)
             return *self._moments(weights, top), kl
@@ -187,47 +196,30 @@ class Dynamics(Network):
         mean, variance = (part.unflatten(0, top.shape[:2]) for part in moments)
         return self._outputs(top, mean), variance * self.gain.square()
 
-    def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        """The outputs (rows, steps, outcomes) of each window's free run without noise."""
-        top, _ = self._top(weights, x, None, lambda *shape: x.new_zeros(shape))
-        return self._outputs(top, self.output(weights).moments(top)[0])
+    def draw_paths(self, count: int, mean: bool = False) -> Weights:
+        if mean:
+            return {"quiet": self.offset.new_zeros(count)}
+        gps = (*(layer.gp for layer in self.layers), self.output)
+        return {name: value for gp in gps for name, value in gp.draw_paths(count).items()}
 
-    def simulate(
-        self, weights: Weights, stretches: Iterable[Sequence[Any]], pairs: int
-    ) -> list[Tensor]:
-        """Outputs (draws, steps, 1 + 2·pairs, outcomes) for each (controls, history).
+    def run_free(self, weights: Weights, x: Tensor, noise: Callable[..., Tensor]) -> Tensor:
+        """Outputs (draws, runs, steps, outcomes) on whole functions, for windows (runs or 1, …).
 
-        Each draw is one whole function. Its first run has no noise, and the others have theirs in
-        opposite pairs. A history is the last `lags` rows. If it is None, the start is like those
-        of training, and the controls have been steady.
+        `noise(*shape)` is (draws, runs, *shape). With no outcomes in the first `lags` rows, the
+        start is like those of training.
         """
-        draws = len(weights[self.output.site.name])
-        for gp in (*(layer.gp for layer in self.layers), self.output):
-            weights = weights | gp.draw_paths(draws)
-        return [self._simulate(weights, *stretch, pairs=pairs) for stretch in stretches]
-
-    def _simulate(
-        self, weights: Weights, controls: Tensor, history: Tensor | None, *, pairs: int
-    ) -> Tensor:
-        draws, lags = len(weights[self.output.site.name]), self.lags
-
-        def noise(*shape: int) -> Tensor:
-            half = torch.randn(draws, pairs, *shape).to(controls)
-            return torch.cat([torch.zeros_like(half[:, :1]), half, -half], 1)
-
-        if history is None:
+        if x[:, : self.lags, self.controls :].isnan().all():
             start = (self.usual_start + noise(_MODES) @ self.start_modes).unflatten(2, self.shape)
-            before = controls[:1].expand(lags, -1)
         else:
-            start, before = self.recalled(self.summary(history[None])), history[:, : self.controls]
+            start = self.recalled(self.summary(x))
         start = start + self.log_doubt.exp() * noise(*self.log_doubt.shape)
-        drive = lagged(self._standard(torch.cat([before, controls])), lags + 1)
+        drive = lagged(self._standard(x[..., : self.controls]), self.lags + 1)
         # Drawn step by step, so that a longer run begins as a shorter one does.
         chunks = (
-            (chunk, torch.stack([noise(*self.shape[::2]) for _ in chunk], 2))
-            for chunk in drive.split(_CHUNK)
+            (chunk, torch.stack([noise(*self.shape[::2]) for _ in chunk[0]], 2))
+            for chunk in drive.split(_CHUNK, 1)
         )
-        return torch.cat(list(self._follow(weights, start, chunks)), 2).transpose(1, 2)
+        return torch.cat(list(self._follow(weights, start, chunks)), 2)
 
     def _follow(
         self, weights: Weights, start: Tensor, chunks: Iterator[tuple[Tensor, Tensor]]

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from guides.effects import linear_moments
+from zoo.contracts import Weights
 from zoo.models.gp.kernels import KERNELS, Kernel
-from zoo.models.priors import Weight, Weights
+from zoo.models.priors import Weight
 
 JITTER = 1e-6
 """The inducing values carry noise of this share of their variance. The bound stays a bound."""
@@ -39,9 +40,9 @@ class _InverseFactor(torch.autograd.Function):
         ctx.save_for_backward(output)
 
     @staticmethod
-    def backward(ctx: Any, slope: Tensor) -> Tensor:
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
         (inverse,) = ctx.saved_tensors
-        inner = slope @ inverse.mT
+        inner = grad @ inverse.mT
         return inverse.mT @ ((inner.tril() + inner.tril(-1)) / -2) @ inverse
 
 
@@ -169,7 +170,12 @@ class Conditional:
         return features @ self.values.mT, residual
 
     def row_moments(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The same through the linear effect, so once per run. A Normal guide is integrated out."""
+        """The same through the linear effect, so once per run. A Normal guide is integrated out.
+
+        Nothing is left open if the weights include `draw_paths`.
+        """
+        if f"{self._layer.site.name}.jitter" in self._weights:
+            return self.path(x), x.new_zeros(())
         features, residual = self.features(x)
         mean, variance = linear_moments(features, self.values)
         return mean, variance + residual

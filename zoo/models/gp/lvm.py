@@ -20,6 +20,8 @@ _MOST_ROWS_WITH_OWN_LATENTS = 5000
 class GPLVM(GPRecipe):
     """A Bayesian GP-LVM: each row is a Gaussian process of its own latent, plus noise.
 
+    `zoo.fit` gives a `GPLVMFit`, or with an outcome an `OutcomeFit`.
+
     latent: the size of each row's latent. Dimensions that the data does not need are switched off.
     layers: how many GP layers lie between the latent and the row.
     inducing: how many inducing points each layer has.
@@ -46,18 +48,21 @@ class GPLVM(GPRecipe):
     def open_prior(self) -> bool:
         return True
 
+    def streams(self, rows: int) -> bool:
+        return rows > _MOST_ROWS_WITH_OWN_LATENTS if self.encoder == "auto" else bool(self.encoder)
+
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         return self._settled(
             latent=min(len(layout.families), 5),
             layers=1,
             inducing=min(layout.rows, 20 if compact else 50),
-            encoder=layout.rows > _MOST_ROWS_WITH_OWN_LATENTS,
+            encoder=self.streams(layout.rows),
             noise="shared" if layout.image else "per-column",
         )
 
     def program(self, layout: Layout, learn_prior: bool = True) -> GPLVMModel:
-        likelihood, given = self._likelihood(layout), math.prod(layout.inputs or (0,))
-        latent, example = int(self.latent), layout.example()[1]
+        likelihood, given = self.likelihood_for(layout), math.prod(layout.inputs or (0,))
+        latent, example = int(self.latent), layout.example().y
         codes: nn.Module
         if isinstance(self.encoder, nn.Module):
             features = likelihood.features(example, False).shape[1]

@@ -1,21 +1,25 @@
 """The Bayesian GP-LVM (Titsias and Lawrence 2010) as a Pyro program."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro import poutine
 from pyro.nn import pyro_method
 from torch import Tensor, nn
 
-from zoo.contracts import Layout, TrainingDefaults
+from zoo.contracts import Batch, Layout, TrainingDefaults, Weights
 from zoo.models.gp.row_latents import Encoder, RowTable, principal_map, refine
-from zoo.models.gp.stack import Stack, rows_given, start_outputs
-from zoo.models.latent import LatentProgram
+from zoo.models.gp.stack import Stack, start_outputs
+from zoo.models.handlers import Given
 from zoo.models.likelihood import Likelihood
-from zoo.models.priors import Priors, Weights
+from zoo.models.network_program import NetworkProgram
+from zoo.models.priors import Priors
+from zoo.models.program import LatentProgram
 
 _NODES = 8
 _CELLS = 1 << 21
@@ -40,7 +44,7 @@ class Decoder(Stack):
             mean.copy_(found[name][0])
 
 
-class GPLVMModel(LatentProgram):
+class GPLVMModel(NetworkProgram, LatentProgram):
     """V ~ N(0, I) in each layer;  zₙ ~ N(0, I);  yₙ ~ p(y | f(zₙ, xₙ)), for a stack of GPs f."""
 
     network: Decoder
@@ -63,27 +67,31 @@ class GPLVMModel(LatentProgram):
         weights = self.global_model()
         with self.plate(x):
             z = pyro.sample("z", _normal(self.priors.scale.new_zeros(2 * self.latent)))
-            outputs = self.network.marginals(weights, self.feed(z, x.flatten(1)))
-            return pyro.sample("y", rows_given(self.likelihood, *outputs, y is not None), obs=y)
+            rows = self.network.rows(self.likelihood, weights, self.feed(z, x), y is not None)
+            return pyro.sample("y", rows, obs=y)
 
     @pyro_method
     def local_guide(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self.arguments(x, y)
-        prior = self.priors.scale.new_zeros(len(x), 2 * self.latent)
+        codes = x.new_zeros(len(x), 2 * self.latent) if y is None else self._codes(x, y)
         with self.plate(x):
-            return pyro.sample("z", _normal(prior if y is None else self._codes(x, y)[0]))
+            return pyro.sample("z", _normal(codes))
 
-    def _codes(self, x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's mean and log scale, and whether the guide covers the row."""
-        if isinstance(self.encoder, RowTable):
-            return self.encoder(torch.cat([x.flatten(1), y], 1))
-        codes = self.encoder(self.likelihood.features(y, self.layout.gaps), x.flatten(1))
-        return codes, torch.ones_like(codes[:, 0], dtype=torch.bool)
+    def _codes(self, x: Tensor, y: Tensor) -> Tensor:
+        """Each row's mean and log scale."""
+        if not isinstance(self.encoder, RowTable):
+            return self.encoder(self.likelihood.features(y, self.layout.gaps), x)
+        codes, known = self.encoder(torch.cat([x, y], 1))
+        for new in (~known).nonzero()[:, 0].split(512) if not self.training else ():
+            if len(new):
+                codes[new] = self._place(x[new], y[new])
+        return codes
 
     def defaults(self) -> TrainingDefaults:
         rows = self.layout.rows
         batch = min(rows, 256 if self.likelihood.width < 100 else 64)
-        return TrainingDefaults(
+        return replace(
+            super().defaults(),
             batch_size=batch,
             members=1,
             stage=min(600 * rows // batch, 3000),
@@ -95,8 +103,12 @@ class GPLVMModel(LatentProgram):
             warms_up=False,
         )
 
-    def start_from(self, x: Tensor, y: Tensor) -> None:
+    def relevance(self) -> Tensor:
+        return self.network.slopes()
+
+    def start_from(self, rows: Batch) -> None:
         """The latents start at PCA's, with gaps at their column's mean."""
+        x, y = rows.x, rows.y
         self.likelihood.start_from(y)
         filled = torch.where(y.isnan() & (y.new_tensor(self.layout.classes) == 0), y.nanmean(0), y)
         features, x = self.likelihood.features(filled, False), x.flatten(1)
@@ -116,14 +128,6 @@ class GPLVMModel(LatentProgram):
         self.network.start_from(inputs, lengthscales=torch.cat([stretch, given]))
         start_outputs(self.network, self.likelihood, y)
 
-    def propose(self, x: Tensor, y: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-        codes, known = self._codes(x, y)
-        for rows in (~known).nonzero()[:, 0].split(512) if not known.all() else ():
-            codes[rows] = self._place(x[rows].flatten(1), y[rows])
-        q = _normal(codes[:, None])
-        z = q.mean + q.stddev * noise
-        return z, self.log_prior(z) - q.log_prob(z)
-
     def _place(self, x: Tensor, y: Tensor) -> Tensor:
         """New rows' codes: that of the training row whose latent explains each best, refined."""
         assert isinstance(self.encoder, RowTable)
@@ -139,10 +143,12 @@ class GPLVMModel(LatentProgram):
 
     def _score(self, x: Tensor, y: Tensor, noise: Tensor, z: Tensor) -> Tensor:
         """log p(y | z) (rows, samples) at the mean inducing values, with this residual noise."""
-        z = z.expand(len(x), -1, -1) if x.shape[1] else z
-        weights = self.network.means | {f"{name}.noise": noise for name in self.network.means}
-        mean, variance = self.network.marginals(weights, self.feed(z, x[:, None]))
-        return rows_given(self.likelihood, mean, variance, True, noise).log_prob(y[:, None])
+        means = self.network.means
+        weights = means | {f"{name}.noise": noise[..., None] for name in means}
+        z = (z.expand(len(x), -1, -1) if x.shape[1] else z).transpose(0, 1)
+        with poutine.block(), Given({"z": slice(-self.latent, None)}, weights, z, None) as given:
+            self.forward(x, y)
+        return given.outcome["fn"].log_prob(y).T
 
 
 def _normal(codes: Tensor) -> dist.Distribution:

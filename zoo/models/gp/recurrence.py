@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from zoo.contracts import Weights
 from zoo.models.gp.layer import Conditional, SparseLayer
-from zoo.models.priors import Weight, Weights
+from zoo.models.priors import Weight
 from zoo.models.windows import lagged
 
 
@@ -95,11 +96,11 @@ class Recurrence(nn.Module):
         pasts = pasts + torch.zeros_like(pasts, requires_grad=True)
         mean, variance = gp.moments(torch.cat([pasts, below], -1))
         states = added + kept * (pasts @ taps + gain * (mean + variance.sqrt() * residual))
-        slopes = [
+        jacobians = [
             torch.autograd.grad(state.sum(), pasts, retain_graph=True)[0]
             for state in states.unbind(-1)
         ]
-        return _Adjoint.apply(states, torch.stack(slopes, -2))
+        return _Adjoint.apply(states, torch.stack(jacobians, -2))
 
     def _loop(
         self, gp: Conditional, past: Tensor, below: Tensor, residual: Tensor, *steps: Tensor
@@ -143,21 +144,21 @@ class _Adjoint(torch.autograd.Function):
     """The identity on states that were each computed from a detached past.
 
     Its gradient adds what a state does to the later ones: λₜ = ∂L/∂xₜ + Σₛ λₛ ∂xₛ/∂xₜ, where
-    `slopes` (rows, steps, width, lags·width) holds each state's Jacobian in its past.
+    `jacobians` (rows, steps, width, lags·width) holds each state's Jacobian in its past.
     """
 
     @staticmethod
-    def forward(ctx: Any, states: Tensor, slopes: Tensor) -> Tensor:
-        ctx.save_for_backward(slopes)
+    def forward(ctx: Any, states: Tensor, jacobians: Tensor) -> Tensor:
+        ctx.save_for_backward(jacobians)
         return states.clone()
 
     @staticmethod
     def backward(ctx: Any, direct: Tensor) -> tuple[Tensor, None]:
-        (slopes,), width = ctx.saved_tensors, direct.shape[-1]
-        owed, totals = torch.zeros_like(slopes[:, 0, :1]), []
-        for own, slope in zip(
-            direct[:, :, None].unbind(1)[::-1], slopes.unbind(1)[::-1], strict=True
+        (jacobians,), width = ctx.saved_tensors, direct.shape[-1]
+        owed, totals = torch.zeros_like(jacobians[:, 0, :1]), []
+        for own, jacobian in zip(
+            direct[:, :, None].unbind(1)[::-1], jacobians.unbind(1)[::-1], strict=True
         ):
             totals.append(own + owed[..., -width:])
-            owed = pad(owed, (width, -width)) + torch.bmm(totals[-1], slope)
+            owed = pad(owed, (width, -width)) + torch.bmm(totals[-1], jacobian)
         return torch.cat(totals[::-1], 1), None

@@ -1,18 +1,18 @@
 """Sparse GP layers, one on top of another, as a network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
 from torch import Tensor, nn
 
+from zoo.contracts import Weights
 from zoo.models.families import Normal
 from zoo.models.gp.kernels import fix
-from zoo.models.gp.layer import Conditional, SparseLayer
+from zoo.models.gp.layer import SparseLayer
 from zoo.models.gp.starting import principal_axes, spread_of, start
 from zoo.models.likelihood import Likelihood, Row
 from zoo.models.networks import Network
-from zoo.models.priors import Weights
 
 WIDEST = 30
 """The most outputs of an inner layer. Wider inputs pass along their principal axes."""
@@ -25,7 +25,7 @@ class Stack(Network):
     The fixed linear means keep a deep prior from collapsing (Salimbeni and Deisenroth 2017).
     """
 
-    learning_rate, init_scale = 0.03, 0.1
+    learning_rate, init_scale, has_paths = 0.03, 0.1, True
     centre: Tensor
     axes: Tensor
     inner_gain: Tensor
@@ -80,26 +80,28 @@ class Stack(Network):
             start(layer, hidden if depth else x, None, lengthscales if same_axes else None)
             self.inner_gain[:] = last.reach
 
-    def _through(self, x: Tensor, layer_at: Callable[[SparseLayer, Tensor], Tensor]) -> Tensor:
-        """The last layer's inputs."""
+    def marginals(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's Normal outputs, as mean and variance, given a draw of its inner layers.
+
+        The draw is fresh for each row, unless the weights hold a layer's standard Normal noise, or
+        `draw_paths`, which make one whole function.
+        """
         for depth, layer in enumerate(self.layers[:-1]):
             mean = x if depth else (x - self.centre) @ self.axes
-            x = mean + self.inner_gain * layer_at(layer, x)
-        return x
-
-    def _outputs(self, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
-        gain = self.log_gain.exp()
+            own, variance = layer(weights).row_moments(x)
+            x = mean + self.inner_gain * _drawn(
+                own, variance, weights.get(f"{layer.site.name}.noise")
+            )
+        (mean, variance), gain = self.layers[-1](weights).row_moments(x), self.log_gain.exp()
         return self.offset + gain * mean, gain.square() * variance
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        """One whole function if the weights include `draw_paths`, and else its mean given them."""
+        noise = weights.get(f"{self.sites[-1].name}.noise")
+        return _drawn(*self.marginals(weights, x.flatten(1)), noise)
 
-        def layer_at(layer: SparseLayer, x: Tensor) -> Tensor:
-            given: Conditional = layer(weights)
-            return given.path(x) if len(weights) > len(self.sites) else given.moments(x)[0]
-
-        last = layer_at(self.layers[-1], self._through(x.flatten(1), layer_at))
-        return self.offset + self.log_gain.exp() * last
+    def rows(self, likelihood: Likelihood, weights: Weights, x: Tensor, observed: bool) -> Row:
+        noise = weights.get(f"{self.sites[-1].name}.noise")
+        return rows_given(likelihood, *self.marginals(weights, x), observed, noise)
 
     @torch.no_grad()
     def slopes(self) -> Tensor:
@@ -110,21 +112,14 @@ class Stack(Network):
             total = through_mean + layer.slopes() * (self.inner_gain.square() @ total)
         return total
 
-    def draw_paths(self, count: int) -> Weights:
-        return {k: v for layer in self.layers for k, v in layer.draw_paths(count).items()}
+    def draw_paths(self, count: int, mean: bool = False) -> Weights:
+        quiet = {f"{site.name}.noise": self.offset.new_zeros(count) for site in self.sites}
+        drawn = () if mean else (layer.draw_paths(count) for layer in self.layers)
+        return quiet | {name: value for own in drawn for name, value in own.items()}
 
-    def marginals(self, weights: Weights, x: Tensor) -> tuple[Tensor, Tensor]:
-        """Each row's Normal outputs, as mean and variance, given a draw of its inner layers.
 
-        The draw is fresh for each row, unless the weights hold a layer's standard Normal noise.
-        """
-
-        def layer_at(layer: SparseLayer, x: Tensor) -> Tensor:
-            mean, variance = layer(weights).row_moments(x)
-            noise = weights.get(f"{layer.site.name}.noise")
-            return mean + variance.sqrt() * (torch.randn_like(mean) if noise is None else noise)
-
-        return self._outputs(*self.layers[-1](weights).row_moments(self._through(x, layer_at)))
+def _drawn(mean: Tensor, variance: Tensor, noise: Tensor | None) -> Tensor:
+    return mean + variance.sqrt() * (torch.randn_like(mean) if noise is None else noise)
 
 
 class _Expected(Row):
@@ -152,7 +147,7 @@ def rows_given(
     """The rows' distribution under Normal outputs: integrated out in the bound, or else drawn."""
     if observed and all(type(f) is Normal and f.width == 1 for f in likelihood.families):
         return _Expected(likelihood, mean, variance)
-    return likelihood(mean + variance.sqrt() * (torch.randn_like(mean) if noise is None else noise))
+    return likelihood(_drawn(mean, variance, noise))
 
 
 @torch.no_grad()

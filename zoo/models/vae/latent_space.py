@@ -11,6 +11,7 @@ from pyro.nn import ConditionalAutoRegressiveNN
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from zoo.models.handlers import from_normal
 from zoo.models.networks import perceptron
 
 Visit = Callable[[int, Any, Any], Tensor]
@@ -41,15 +42,18 @@ class NormalMixture(dist.TorchDistribution):
         rest = value @ (self.loc * precision).T - value.square() @ precision.T / 2
         return (self.logits.log_softmax(-1) - at_zero.sum(1) + rest).logsumexp(-1)
 
-    def from_noise(self, noise: Tensor) -> Tensor:
-        """The first Normal number picks the component, and the rest place the draw in it."""
+    def from_normal(self, noise: Tensor, spare: Tensor) -> Tensor:
+        """The spare number picks the component, and the others place the draw in it."""
         edges = self.logits.softmax(-1).cumsum(-1)[..., :-1]
-        component = (torch.special.ndtr(noise[..., :1]) > edges).sum(-1)
-        return self.loc[component] + self.scale[component] * noise[..., 1:]
+        component = (torch.special.ndtr(spare) > edges).sum(-1)
+        return self.loc[component] + self.scale[component] * noise
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        shape = (*sample_shape, *self.batch_shape, 1 + self.event_shape[0])
-        return self.from_noise(torch.randn(shape).to(self.loc)).detach()
+        noise = torch.randn(*sample_shape, *self.batch_shape, 1 + self.event_shape[0]).to(self.loc)
+        return self.from_normal(noise[..., 1:], noise[..., :1]).detach()
+
+
+from_normal.register(NormalMixture, NormalMixture.from_normal)
 
 
 class LatentSpace(nn.Module):

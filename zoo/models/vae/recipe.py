@@ -24,6 +24,9 @@ from zoo.options import is_positive, require, require_one_of
 class VAE(NetworkRecipe):
     """A variational autoencoder for tables and images, with a prior on its decoder.
 
+    `zoo.fit` gives a `LatentFit`. With an outcome it gives an `OutcomeFit`, or for images a
+    `ConditionalImageFit`.
+
     latent: the size of each row's latent, or the sizes of a stack from the data upwards.
     latent_prior: "normal", or "mixture" for a learned mixture of Normals.
     flow: how many inverse autoregressive steps follow the encoder's Normal.
@@ -49,7 +52,6 @@ class VAE(NetworkRecipe):
     free_bits: float = 0.0
 
     is_latent: ClassVar[bool] = True
-    guide: ClassVar[str] = "mean-field"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -107,8 +109,8 @@ class VAE(NetworkRecipe):
 
     def program(self, layout: Layout, learn_prior: bool = False) -> VAEModel:
         assert not isinstance(self.hidden, str)
-        likelihood, given = self._likelihood(layout), math.prod(layout.inputs or (0,))
-        example = layout.example()[1]
+        likelihood, given = self.likelihood_for(layout), math.prod(layout.inputs or (0,))
+        example = layout.example().y
         features = [likelihood.features(example, gaps).shape[1] for gaps in (False, layout.gaps)]
         encoder = self._encoder(layout, features, given, [*self.hidden, 2 * sum(self._stack)])
         decoder = self._decoder(

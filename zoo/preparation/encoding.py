@@ -1,11 +1,21 @@
-"""From the model's standardised units back to the user's."""
+"""From the user's rows and units to the model's, and back."""
+
+from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
-from zoo.contracts import Layout
-from zoo.data import Codec, Table
-from zoo.models.families import FAMILIES
+from zoo.contracts import Batch, Layout
+from zoo.data import Codec, Schema, Table
+from zoo.models.families import family_of
+
+
+def encode(schema: Schema, inputs: Any, outcomes: Any) -> Batch:
+    y = torch.as_tensor(schema.outcomes.encode(outcomes))
+    if schema.inputs is None:
+        return Batch(y.new_zeros(len(y), 0), y)
+    return Batch(torch.as_tensor(schema.inputs.features(inputs)), y)
 
 
 def scales(codec: Codec) -> np.ndarray:
@@ -17,7 +27,7 @@ def scales(codec: Codec) -> np.ndarray:
 
 def log_jacobian(layout: Layout, y: Tensor) -> np.ndarray:
     """What to add to each row's log density. A probability, unlike a density, has no units."""
-    continuous = [not FAMILIES[family].discrete for family in layout.families]
+    continuous = [not family_of(family).discrete for family in layout.families]
     return -(~y.isnan()).cpu().numpy().astype(float) @ (np.log(layout.units) * continuous)
 
 
