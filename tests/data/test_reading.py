@@ -257,3 +257,37 @@ def test_image_folders(tmp_path):
     with pytest.raises(DataError, match=r"2\.png.*size="):
         read(tmp_path)
     assert read(tmp_path, size=(2, 4)).images[2:, 1, 3].tolist() == [[200] * 3, [255] * 3]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_a_rotated_tiff_is_read_upright(tmp_path, dtype, orientation, turns):
+    pixels = np.arange(24, dtype=dtype).reshape(4, 6)
+    Image.fromarray(pixels).save(tmp_path / "t.tif", tiffinfo={274: orientation})
+    np.testing.assert_array_equal(read(tmp_path / "t.tif")[0], np.rot90(pixels, turns))
+
+
+def test_16_bit_images_read_alike_in_either_byte_order(tmp_path):
+    ramp = np.tile(1000 + 700 * np.arange(16), (2, 1))
+    for mode, dtype in (("I;16", "<u2"), ("I;16B", ">u2")):
+        Image.frombytes(mode, (16, 2), ramp.astype(dtype).tobytes()).save(tmp_path / f"{mode}.tif")
+    np.testing.assert_array_equal(read(tmp_path), np.uint16([ramp, ramp]), strict=True)
+    assert read(tmp_path, size=(1, 8))[:, 0, 3].tolist() == [1000 + 700 * 6.5] * 2
+
+
+def test_pages_and_frames_are_read_or_pointed_out(tmp_path):
+    first, *rest = (Image.new("L", (4, 4), shade) for shade in (10, 20, 30))
+    first.save(tmp_path / "t.tif", save_all=True, append_images=rest)
+    assert read(tmp_path / "t.tif")[:, 0, 0].tolist() == [10, 20, 30]
+    with pytest.warns(Notice, match=r"first frame of .*t\.tif"):
+        assert read(tmp_path)[:, 0, 0].tolist() == [10]
+    first.save(tmp_path / "t.gif", save_all=True, append_images=rest)
+    with pytest.warns(Notice, match=r"first frame of .*t\.gif"):
+        assert len(read(tmp_path / "t.gif")) == 1
+
+
+def test_a_thumbnail_is_no_page(tmp_path):
+    image = Image.new("L", (4, 4), 10)
+    image.save(tmp_path / "t.jpg", "MPO", save_all=True, append_images=[image])
+    image.save(tmp_path / "t.tif", save_all=True, append_images=[image], tiffinfo={254: 1})
+    assert [len(read(tmp_path / name)) for name in ("t.jpg", "t.tif")] == [1, 1]

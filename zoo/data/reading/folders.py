@@ -5,11 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageSequence
 
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".tif", ".tiff", ".webp", ".pgm", ".ppm")
+_SUBFILE_TYPE = 254  # The TIFF tag whose lowest bit marks a thumbnail of another page.
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,12 +27,31 @@ def _natural(path: Path) -> list[str | int]:
     return [int(part) if at % 2 else part for at, part in enumerate(parts)]
 
 
-def _pixels(path: Path, size: tuple[int, int] | None) -> np.ndarray:
+def _pages(path: Path, alone: bool) -> list[Image.Image]:
+    """Upright images: every page of a TIFF that is read `alone`, and otherwise the first."""
     try:
-        with Image.open(path) as opened:
-            image = ImageOps.exif_transpose(opened)
-    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        # Given a name, Pillow maps the file into memory, which scrambles a rotated TIFF.
+        with path.open("rb") as file, Image.open(file) as opened:
+            pages = (
+                ImageOps.exif_transpose(page)
+                for at, page in enumerate(ImageSequence.Iterator(opened))
+                if not (at and page.getexif().get(_SUBFILE_TYPE, 0) & 1)
+            )
+            if alone and opened.format == "TIFF":
+                return list(pages)
+            first = next(pages)
+            # A camera's JPEG may carry a preview or a depth map as a second frame.
+            if opened.format != "MPO" and next(pages, None):
+                notify(f"Read only the first frame of {path}. Save each frame as its own file.")
+            return [first]
+    except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
         raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+
+
+def _pixels(image: Image.Image, size: tuple[int, int] | None) -> np.ndarray:
+    if image.mode.startswith("I;16"):  # Pillow resizes these wrongly if they are big-endian.
+        wide = Image.fromarray(np.asarray(image).astype(np.int32))
+        return _pixels(wide, size).clip(0, 65535).astype(np.uint16)
     if not image.mode.startswith(("I", "F")):
         mode = "L" if image.mode in ("1", "L", "LA") else "RGB"
         if image.has_transparency_data:
@@ -54,8 +74,9 @@ def read_images(path: Path, size: tuple[int, int] | None) -> np.ndarray | Labell
     loose = [name for name in files if len(name.parts) == 1]
     if 0 < len(loose) < len(files):
         raise DataError(f"{root / loose[0]} lies beside the class folders. Move it into one.")
-    images = [_pixels(root / name, size) for name in files]
-    for name, image in zip(files, images, strict=True):
+    pages = [(n, _pixels(page, size)) for n in files for page in _pages(root / n, root != path)]
+    images = [image for _, image in pages]
+    for name, image in pages:
         if image.shape[:2] != images[0].shape[:2] or image.dtype != images[0].dtype:
             raise DataError(
                 f"{root / name} is {image.shape[:2]} {image.dtype} but {files[0]} is "
