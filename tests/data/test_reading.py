@@ -1,6 +1,8 @@
 import re
+from zipfile import ZipFile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from PIL import Image
@@ -291,3 +293,20 @@ def test_a_thumbnail_is_no_page(tmp_path):
     image.save(tmp_path / "t.jpg", "MPO", save_all=True, append_images=[image])
     image.save(tmp_path / "t.tif", save_all=True, append_images=[image], tiffinfo={254: 1})
     assert [len(read(tmp_path / name)) for name in ("t.jpg", "t.tif")] == [1, 1]
+
+
+def test_a_formula_needs_a_stored_value(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "t.xlsx"
+    for row in (["net", "gross"], [1, None], [2, "=2*A3"], [3, '=""']):
+        book.active.append(row)
+    book.active["B2"].number_format = "0.00"
+    book.save(path)
+    with pytest.raises(DataError, match=r"'gross', line 3 .*formula with no stored value"):
+        read(path)
+    assert read(path, missing="#FORMULA!").count().tolist() == [3, 0]
+    assert read(path, footer=2)["net"].tolist() == [1]
+    with ZipFile(path) as written, ZipFile(tmp_path / "saved.xlsx", "w") as saved:
+        for name in written.namelist():
+            part = re.sub(rb"A3</f><v ?(/>|></v>)", b"A3</f><v>4</v>", written.read(name))
+            saved.writestr(name, part.replace(b'r="B4"', b'r="B4" t="str"'))
+    np.testing.assert_array_equal(read(tmp_path / "saved.xlsx")["gross"], [np.nan, 4, np.nan])

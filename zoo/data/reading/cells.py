@@ -10,6 +10,7 @@ import pandas as pd
 from zoo.data.messages import cell
 from zoo.data.reading import numerals
 from zoo.data.reading.dates import is_date, to_dates
+from zoo.data.reading.grids import UNCALCULATED
 from zoo.data.spelling import GAPS, all_tidy, blanks, tidy, unescape
 from zoo.errors import DataError, notify
 
@@ -101,6 +102,12 @@ def typed(
         style["decimal"] = next(iter(shown)) if len(shown) == 1 else None
     columns = {}
     for name, texts in cells.items():
+        if not sep and (unknown := texts == UNCALCULATED).any():
+            raise DataError(
+                f"{cell(texts, unknown)}, a formula with no stored value. Open the workbook in a "
+                "spreadsheet program and save it, or make gaps of such cells with "
+                f'zoo.read(path, missing="{UNCALCULATED}").'
+            )
         if verbatim(name) or name in labels:
             columns[name] = as_labels(frame[name], {""})
             continue

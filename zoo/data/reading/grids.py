@@ -13,6 +13,8 @@ from zoo.data.spelling import escape
 from zoo.errors import DataError, notify
 
 Grid = dict[int, list[str]]
+UNCALCULATED = "#FORMULA!"
+"""Stands for a formula whose value the workbook does not store."""
 
 
 def _regularity(text: str, sep: str) -> float:
@@ -64,6 +66,7 @@ def _text(cell: Any) -> str:
 def sheet_grid(path: Path, sheet: str | None) -> Grid:
     """The rows of one worksheet: by default the first that holds anything."""
     import openpyxl
+    from openpyxl.cell.read_only import EMPTY_CELL
 
     with path.open("rb") as file:
         book = openpyxl.load_workbook(file, read_only=True, data_only=True)
@@ -75,6 +78,17 @@ def sheet_grid(path: Path, sheet: str | None) -> Grid:
         used = [name for name in names if any(map(any, book[name].values))] or names
         if sheet is None and len(used) > 1:
             notify(f"Read the first of the sheets {listing(used)}. Choose another with sheet=.")
-        rows = [[_text(cell) for cell in row] for row in book[sheet or used[0]].iter_rows()]
+        rows, valueless = [], []
+        for row in book[sheet or used[0]].iter_rows():
+            rows.append([_text(cell) for cell in row])
+            # A formula that came to "" has the type "str".
+            empty = (cell for cell in row if cell.value is None and cell is not EMPTY_CELL)
+            valueless += [(cell.row, cell.column) for cell in empty if cell.data_type != "str"]
+        if valueless:  # openpyxl gives a workbook's values or its formulas, never both.
+            page = openpyxl.load_workbook(file, read_only=True)[sheet or used[0]]
+            page.reset_dimensions()
+            cells = (cell for row in page.iter_rows() for cell in row if cell.data_type == "f")
+            for line, at in {(cell.row, cell.column) for cell in cells}.intersection(valueless):
+                rows[line - 1][at - 1] = UNCALCULATED
     width = max(map(len, rows), default=0)
     return {n: row + [""] * (width - len(row)) for n, row in enumerate(rows, 1) if any(row)}
