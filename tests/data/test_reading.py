@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from zoo.data import prepare, read
+from zoo.data.streaming import chunks
 from zoo.errors import DataError, Notice
 
 CLEAN = "when,kind,size,mass\n2024-01-02,é,1.25,1200\n2024-03-15,None,2.5,34000\n2024-03-16,é,,5\n"
@@ -310,3 +311,32 @@ def test_a_formula_needs_a_stored_value(tmp_path):
             part = re.sub(rb"A3</f><v ?(/>|></v>)", b"A3</f><v>4</v>", written.read(name))
             saved.writestr(name, part.replace(b'r="B4"', b'r="B4" t="str"'))
     np.testing.assert_array_equal(read(tmp_path / "saved.xlsx")["gross"], [np.nan, 4, np.nan])
+
+
+def test_a_folder_of_parquet_files_is_one_table_read_whole_or_streamed(tmp_path, monkeypatch):
+    pd.DataFrame({"x": [1, 2], "year": [2023, 2024]}).to_parquet(tmp_path, partition_cols="year")
+    later = pd.DataFrame({"x": [3.5], "year": [2025], "added": [7.0]})
+    later.to_parquet(tmp_path, partition_cols="year")
+    (tmp_path / "_SUCCESS").touch()
+    monkeypatch.setattr(chunks, "MOST_CELLS", 0)
+    streamed = pd.concat(chunk for _, chunk in chunks.large(tmp_path).chunks(slice(0, 3), 3))
+    for frame in (read(tmp_path), streamed):
+        assert frame["year"].dtype.kind == "i"
+        assert frame.fillna(0).to_dict("list") == {
+            "x": [1, 2, 3.5],
+            "year": [2023, 2024, 2025],
+            "added": [0, 0, 7],
+        }
+
+
+def test_a_parquet_file_among_images_is_passed_over(tmp_path):
+    Image.new("L", (6, 5)).save(tmp_path / "1.png")
+    pd.DataFrame({"caption": ["night"]}).to_parquet(tmp_path / "metadata.parquet")
+    assert read(tmp_path).shape == (1, 5, 6)
+
+
+def test_parquet_files_that_disagree_are_refused(tmp_path):
+    for name, value in (("a", 1), ("b", "one")):
+        pd.DataFrame({"size": [value]}).to_parquet(tmp_path / f"{name}.parquet")
+    with pytest.raises(DataError, match="size has incompatible types"):
+        read(tmp_path)

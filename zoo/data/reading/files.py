@@ -25,6 +25,16 @@ from zoo.errors import DataError
 Loaded = pd.DataFrame | np.ndarray | LabelledImages
 PARQUET = (".parquet", ".pq")
 _TEXT = (".csv", ".tsv", ".txt", ".tab", ".dat", ".data", "")
+_UNREADABLE = (
+    OSError,
+    ValueError,
+    TypeError,
+    KeyError,
+    EOFError,
+    MemoryError,
+    BadZipFile,
+    ParseError,
+)
 
 
 @dataclass(frozen=True)
@@ -133,9 +143,28 @@ def reading(path: Path) -> Iterator[None]:
         raise
     except ImportError as error:
         raise DataError(f"To read {path}, pip install 'pyro-zoo[files]'.") from error
-    except (OSError, ValueError, KeyError, EOFError, MemoryError, BadZipFile, ParseError) as error:
+    except _UNREADABLE as error:
         reason = str(error).split("\n")[0].split(". ")[0].rstrip(".")
         raise DataError(f"Cannot read {path}: {reason}. Check it or save it again.") from error
+
+
+def is_parquet(path: Path) -> bool:
+    """Whether `path` is named as Parquet, or is a folder with such files and no images."""
+    inside = {file.suffix.lower() for file in path.rglob("*")} if path.is_dir() else set()
+    return path.suffix.lower() in PARQUET or (
+        inside.isdisjoint(SUFFIXES) and bool(inside & {*PARQUET})
+    )
+
+
+def parquet_set(path: Path) -> Any:
+    """An Arrow dataset with the columns of every file. Left alone, Arrow takes the first file's."""
+    import pyarrow as pa
+    import pyarrow.dataset as ds
+
+    found = ds.dataset(path, format="parquet", partitioning="hive")
+    schemas = [found.schema, *(file.physical_schema for file in found.get_fragments())]
+    schema = pa.unify_schemas(schemas, promote_options="permissive")
+    return ds.dataset(path, schema, format="parquet", partitioning="hive")
 
 
 def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) -> Loaded:
@@ -146,13 +175,13 @@ def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) 
 
     suffix = path.suffix.lower()
     common = ("header", "footer", "text", "missing", "decimal", "dayfirst")
-    if suffix in SUFFIXES or (path.is_dir() and suffix not in PARQUET):
+    if is_parquet(path):
+        taking()
+        return parquet_set(path).to_table().to_pandas() if path.is_dir() else pd.read_parquet(path)
+    if suffix in SUFFIXES or path.is_dir():
         return read_images(path, *taking("size"))
     if suffix in (".npy", ".npz"):
         return _array(path, *taking("key"))
-    if suffix in PARQUET:
-        taking()
-        return pd.read_parquet(path)
     if suffix in (".xlsx", ".xlsm"):
         sheet, header, footer, text, missing, *style = taking("sheet", *common)
         grid, sep = sheet_grid(path, sheet), None

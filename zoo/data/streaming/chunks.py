@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from zoo.data.reading.files import PARQUET, Configured, reading
+from zoo.data.reading.files import Configured, is_parquet, parquet_set, reading
 from zoo.data.reading.sources import native
 from zoo.errors import DataError
 
@@ -64,7 +64,7 @@ class Parquet:
         with reading(path):
             import pyarrow.dataset as ds
 
-            self._set = ds.dataset(path, format="parquet", partitioning="hive")
+            self._set = parquet_set(path)
             self.shape = (self._set.count_rows(), len(self._set.schema))
         # Left alone, Arrow reads whole row groups, and several at once.
         scan = ds.ParquetFragmentScanOptions(use_buffered_stream=True, pre_buffer=False)
@@ -118,7 +118,7 @@ def large(data: Any) -> Held | Parquet | None:
         source = Held(data)
     elif isinstance(data, str | os.PathLike) and not isinstance(data, Configured):
         path = Path(data).expanduser()
-        if path.suffix.lower() in PARQUET:
+        if is_parquet(path):
             source = Parquet(path)
         elif path.suffix.lower() == ".npy":
             with reading(path):
