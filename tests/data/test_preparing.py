@@ -1,9 +1,11 @@
 import subprocess
 import sys
+from datetime import timedelta
 
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 import torch
 
@@ -173,3 +175,28 @@ def test_tables_beyond_the_limits_are_refused_before_they_are_encoded():
     rows = np.arange(500_000)
     with pytest.raises(DataError, match="need 19 GB"):
         prepare(rows % 10_000, rows / 7, types={"x0": "category"})
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pl.DataFrame({"x": X, "at": np.column_stack([X, Y])}),
+        pl.DataFrame({"x": X, "at": [[value] for value in Y]}),
+        pl.DataFrame({"x": X, "y": Y}).select("x", at=pl.struct("x", "y")),
+        pa.table({"x": X, "at": [[value] for value in Y]}).to_pandas(),
+        pa.table({"x": X, "at": [{"y": value} for value in Y]}).to_pandas(
+            types_mapper=pd.ArrowDtype
+        ),
+    ],
+)
+def test_a_nested_column_is_refused_unless_it_is_dropped(frame):
+    with pytest.raises(DataError, match=r"'at', row 0 .*nested.*drop it"):
+        prepare(frame, Y)
+    np.testing.assert_array_equal(prepare(frame, Y, drop="at")[0].inputs.values(frame)[:, 0], X)
+
+
+@pytest.mark.parametrize("span", [timedelta(minutes=1), np.timedelta64(1, "m")])
+def test_durations_held_as_objects_count_in_seconds(span):
+    waits = pd.Series([span, None, 3 * span], dtype=object)
+    table = prepare(waits, Y[:3])[0].inputs
+    np.testing.assert_array_equal(table.values(waits)[:, 0], [60, np.nan, 180])

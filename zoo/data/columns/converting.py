@@ -31,6 +31,8 @@ def natural(series: pd.Series) -> pd.Series:
         case "date" | "datetime" | "datetime64":
             zoned = any(getattr(value, "tzinfo", None) for value in series)
             return pd.to_datetime(series, utc=zoned)
+        case "timedelta" | "timedelta64":
+            return pd.to_timedelta(series)
     return series
 
 
@@ -86,9 +88,11 @@ def labels(series: pd.Series) -> tuple[np.ndarray, list[Label]]:
     """Each row's position in a list of labels, -1 for a gap. Blank text is the label ""."""
     try:
         codes, distinct = pd.factorize(series)
-    except TypeError as error:
+    except (TypeError, NotImplementedError) as error:
+        nested = np.array([not pd.api.types.is_hashable(value) for value in series])
         raise DataError(
-            f"Column {series.name!r} holds lists or other containers. Give each value a column."
+            f"{cell(series, nested):.80}: a nested value, such as a list or a struct. "
+            "Give each of its parts a column, or drop it."
         ) from error
     return codes, [label(value) for value in np.asarray(distinct, dtype=_holder(series))]
 

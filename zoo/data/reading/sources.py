@@ -21,7 +21,7 @@ def _library(data: Any) -> str:
 
 
 def _from_polars(series: Any) -> pd.Series:
-    values = series.to_numpy()
+    values = series.to_list() if series.dtype.is_nested() else series.to_numpy()
     if str(series.dtype).startswith(("Categorical", "Enum")):
         values = pd.Categorical(values)
     result = pd.Series(values, name=series.name or None)
