@@ -200,3 +200,37 @@ def test_durations_held_as_objects_count_in_seconds(span):
     waits = pd.Series([span, None, 3 * span], dtype=object)
     table = prepare(waits, Y[:3])[0].inputs
     np.testing.assert_array_equal(table.values(waits)[:, 0], [60, np.nan, 180])
+
+
+DAYS = pd.date_range("2024-01-01", periods=30)
+
+
+@pytest.mark.parametrize(
+    ("days", "classes"), [(DAYS, None), (DAYS, False), (DAYS.astype(str), None)]
+)
+def test_only_a_latent_model_takes_dates_as_its_outcome(days, classes):
+    frame = FRAME.assign(due=days)
+    with pytest.raises(DataError, match=r"'due' holds dates.*number of days"):
+        prepare(frame, target=["price", "due"], classes=classes)
+    for target in (None, "due"):
+        schema, _, _ = prepare(frame, target=target, latent=True, classes=classes)
+        assert schema.outcomes.columns[-1].kind == "date"
+
+
+def test_outcomes_in_another_order_are_refused():
+    x, y = FRAME[["width"]], FRAME["price"]
+    for call in (prepare, prepare(x, y)[0].split):
+        for pair in ((x, y[::-1]), (x, y[::-1].to_frame()), (x[::-1], y)):
+            with pytest.raises(DataError, match=r"another order.*y\.loc\[data\.index\]"):
+                call(*pair)
+        with pytest.warns(Notice, match="paired by position"):
+            np.testing.assert_array_equal(call(x[::-1], y.to_frame())[-1]["price"], Y)
+
+
+def test_outcomes_pair_by_position_where_no_index_says_otherwise():
+    x, y = FRAME[["width"]], FRAME["price"]
+    pairs = (x[::2], pd.Series(Y[::2])), (x[::-1], y[::-1]), (pl.from_pandas(x[::-1]), y[::-1])
+    for call in (prepare, prepare(x, y)[0].split):
+        for pair in pairs:
+            inputs, outcomes = call(*pair)[-2:]
+            np.testing.assert_allclose(np.sin(inputs["width"]), np.ravel(outcomes))

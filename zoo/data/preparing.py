@@ -17,7 +17,7 @@ from zoo.data.reading.cells import changed, declared_labels
 from zoo.data.reading.files import several
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_images, is_numeric, named, native
-from zoo.data.schema import Codec, Schema, check_lengths
+from zoo.data.schema import Codec, Schema, check_lengths, check_order
 from zoo.data.spelling import fold, require
 from zoo.errors import DataError, notify
 
@@ -45,6 +45,7 @@ def prepare(
     targets, dropped, declared = several(target), several(drop), checked_kinds(types or {})
     labelled = {fold(name) for name, kind in declared.items() if kind == "category"}
     labelled |= set(map(fold, targets)) if classes else set()
+    check_order(data, y)
     data = native(data, lambda name: fold(name) in labelled | set(map(fold, dropped)))
     if y is not None and targets:
         raise DataError("Give the outcome as y or as target, not both.")
@@ -77,7 +78,7 @@ def prepare(
         n for n in columns_named(dropped, names, data, "named in `drop`") if n not in targets
     ]
     given = data if y is None else native(y)
-    out = x[targets] if targets else None if y is None else _outcomes(given, data)
+    out = x[targets] if targets else None if y is None else _outcomes(given)
     known = names + (list(out.columns) if isinstance(out, pd.DataFrame) else [])
     kinds = dict(
         zip(
@@ -89,6 +90,11 @@ def prepare(
     if isinstance(out, pd.DataFrame):
         check_lengths(len(x), len(out))
         out, settled, kept = settle_outcomes(out, kinds, classes, pictured)
+        if not latent and (dated := [name for name in settled if settled[name] == "date"]):
+            raise DataError(
+                f"The outcome {dated[0]!r} holds dates, but predictions are numbers or classes. "
+                "Subtract a start date, and predict the number of days since then."
+            )
         if not kept.all():
             notify(f"Left out {(~kept).sum()} of {len(kept)} rows that have no outcome.")
             x, out = x[kept], out[kept]
@@ -158,13 +164,9 @@ def columns_named(wanted: Iterable[Any], names: list[str], data: Any, purpose: s
     return require(spelled, names, purpose)
 
 
-def _outcomes(y: Any, data: Any) -> Any:
+def _outcomes(y: Any) -> Any:
     if isinstance(y, LabelledImages):
         return y.images
-    if isinstance(y, pd.Series | pd.DataFrame) and isinstance(data, pd.Series | pd.DataFrame):
-        ours, theirs = data.index, y.index
-        if ours.name != LINE and not ours.equals(theirs) and set(ours) == set(theirs):
-            notify("y has the data's index in another order. Rows are paired by position.")
     return y if is_images(y) else named(y, "y")
 
 

@@ -13,7 +13,7 @@ from zoo.data.images import Images
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import named, native
 from zoo.data.spelling import require
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 
 Codec = Table | Images
 
@@ -21,6 +21,21 @@ Codec = Table | Images
 def check_lengths(rows: int, outcomes: int) -> None:
     if rows != outcomes:
         raise DataError(f"The data has {rows} rows but y has {outcomes}. Give one outcome a row.")
+
+
+def check_order(data: Any, y: Any) -> None:
+    """Refuse rows that pair one way by label and another by position: either may be meant."""
+    if not (isinstance(data, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
+        return
+    if len(data) != len(y) or data.index.equals(y.index) or set(data.index) != set(y.index):
+        return
+    found = "y has the data's index in another order"
+    if isinstance(y, pd.Series) or not y.index.equals(pd.RangeIndex(len(y))):
+        raise DataError(
+            f"{found}. Give y.loc[data.index] to pair the rows by label, or y.to_numpy() to pair "
+            "them by position."
+        )
+    notify(f"{found}. Rows are paired by position.")  # As zoo.sklearn means its frame of outcomes.
 
 
 @dataclass(frozen=True)
@@ -33,6 +48,7 @@ class Schema:
 
     def split(self, data: Any, y: Any = None) -> tuple[Any, Any]:
         """The inputs and outcomes of new data, for scoring. No row is left out."""
+        check_order(data, y)
         tables = [codec for codec in (self.inputs, self.outcomes) if isinstance(codec, Table)]
         data = native(data, lambda name: all(table.as_text(name) for table in tables))
         if isinstance(data, LabelledImages):

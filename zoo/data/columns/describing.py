@@ -7,7 +7,7 @@ import pandas as pd
 
 from zoo.data.columns import kinds
 from zoo.data.columns.column import Column, Kind
-from zoo.data.columns.converting import convert, labels
+from zoo.data.columns.converting import convert, labels, natural
 from zoo.errors import DataError, notify
 
 
@@ -37,7 +37,7 @@ def settle_outcomes(
         series, kind = frame[name], declared.get(name)
         if classes:
             kind = "category"
-        elif classes is False and kind != "date":
+        elif classes is False and kind != "date" and natural(series).dtype.kind != "M":
             series, kind = convert(series, "number", lenient=kind == "number"), "number"
         series, found = kinds.settle(series, kind, modelled=True, outcome=True)
         known = _known(series)
