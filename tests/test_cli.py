@@ -125,6 +125,15 @@ def test_impute_leaves_the_columns_that_the_fit_ignores(files):
     assert rows == [["0.5", "007", "-0.60", ""], ["1.5", "012", "2", "-"]]
 
 
+def test_an_empty_row_keeps_its_place(files):
+    Path("rows.csv").write_text("x,shop,y\n-2,012,96\n,,\n2,007,109\n")
+    assert printed("predict bnn.zoo rows.csv")["mean"].tolist() == pytest.approx(
+        [96, 102.5, 109], abs=1
+    )
+    filled = printed("impute vae.zoo rows.csv")
+    assert filled.y[::2].tolist() == [96, 109] and filled.notna().all(axis=None)
+
+
 def test_impute_numbers_the_copies_of_an_array(files):
     np.save("rows.npy", [[0.5, 1.5], [2.5, np.nan], [1.5, 3.5]])
     run(f"fit rows.npy --model vae --validation 0 {QUICK} -o rows.zoo")

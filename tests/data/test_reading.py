@@ -340,3 +340,26 @@ def test_parquet_files_that_disagree_are_refused(tmp_path):
         pd.DataFrame({"size": [value]}).to_parquet(tmp_path / f"{name}.parquet")
     with pytest.raises(DataError, match="size has incompatible types"):
         read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        (",\nx,z\n,\n1,5\n\n , \n2,6\n,\n\n", [np.nan, 1, np.nan, 2, np.nan]),
+        ("x\n1\n\n2\n\n", [1, np.nan, 2]),
+    ],
+)
+def test_an_empty_row_is_answered_but_not_learned_from(saved, text, values):
+    schema, _, rows = prepare(saved(text), latent=True)
+    assert rows["x"].tolist() == [1, 2] and rows["x"].dtype.kind == "i"
+    np.testing.assert_array_equal(schema.outcomes.values(saved(text))[:, 0], values)
+    np.testing.assert_array_equal(schema.split(saved(text))[1]["x"], values)
+
+
+def test_empty_rows_end_with_the_table(saved, tmp_path):
+    table = prepare({"x": [1, 2]}, latent=True)[0].outcomes
+    with pytest.warns(Notice, match="totals"):
+        found = table.values(saved("n,x\na,1\n,\nb,2\n,\nTotal,3\n,\n"))
+    np.testing.assert_array_equal(found[:, 0], [1, np.nan, 2])
+    pd.DataFrame({"x": [1, None, 2, None], "z": None}).to_excel(tmp_path / "t.xlsx", index=False)
+    np.testing.assert_array_equal(table.values(tmp_path / "t.xlsx")[:, 0], [1, np.nan, 2])

@@ -46,7 +46,9 @@ def prepare(
     labelled = {fold(name) for name, kind in declared.items() if kind == "category"}
     labelled |= set(map(fold, targets)) if classes else set()
     check_order(data, y)
-    data = native(data, lambda name: fold(name) in labelled | set(map(fold, dropped)))
+    data = native(
+        data, lambda name: fold(name) in labelled | set(map(fold, dropped)), empty_rows=False
+    )
     if y is not None and targets:
         raise DataError("Give the outcome as y or as target, not both.")
     if isinstance(data, LabelledImages):
@@ -77,7 +79,7 @@ def prepare(
     dropped = [
         n for n in columns_named(dropped, names, data, "named in `drop`") if n not in targets
     ]
-    given = data if y is None else native(y)
+    given = data if y is None else native(y, empty_rows=False)
     out = x[targets] if targets else None if y is None else _outcomes(given)
     known = names + (list(out.columns) if isinstance(out, pd.DataFrame) else [])
     kinds = dict(

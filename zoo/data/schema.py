@@ -50,14 +50,14 @@ class Schema:
         """The inputs and outcomes of new data, for scoring. No row is left out."""
         check_order(data, y)
         tables = [codec for codec in (self.inputs, self.outcomes) if isinstance(codec, Table)]
-        data = native(data, lambda name: all(table.as_text(name) for table in tables))
+        data = native(data, lambda name: all(table.as_text(name) for table in tables), y is None)
         if isinstance(data, LabelledImages):
             data, y = data.images, data.labels if y is None and self.inputs else y
         if self.inputs is None:
             if y is not None:
                 raise DataError("This fit has no outcome, so it takes no y.")
             return None, data
-        y = self._outcomes_in(data) if y is None else native(y)
+        y = self._outcomes_in(data) if y is None else native(y, empty_rows=False)
         check_lengths(self.inputs.count(data), self.outcomes.count(y))
         return data, y
 

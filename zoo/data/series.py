@@ -109,11 +109,11 @@ def prepare_series(
     as_text = {fold(name) for name, kind in types.items() if kind == "category"}
     as_text |= set(map(fold, several(drop))) - set(map(fold, several(target)))
     pairs: list[tuple[Any, Any]] = [
-        (None if table is None else native(table, lambda name: fold(name) in as_text), own)
+        (None if table is None else native(table, lambda name: fold(name) in as_text, False), own)
         for table, own in paired(data, y)
     ]
     if pairs[0][0] is None and y is not None:
-        pairs, y = [(native(own), None) for _, own in pairs], None
+        pairs, y = [(native(own, empty_rows=False), None) for _, own in pairs], None
     whole = _joined([native(table) for table, _ in pairs], "x")
     frame = named(whole, "x")
     names = list(frame.columns)
@@ -125,7 +125,7 @@ def prepare_series(
         targets = targets or [name for name in names if name not in dropped]
         given, outcomes = whole, frame[targets]
     else:
-        pairs = [(table, native(own)) for table, own in pairs]
+        pairs = [(table, native(own, empty_rows=False)) for table, own in pairs]
         given = _joined([own for _, own in pairs], "y")
         outcomes = named(given, "y")
     for number, (rows, own) in enumerate(pairs if y is not None else (), 1):
@@ -188,7 +188,7 @@ def _notice_clocks(inputs: Table, rows: Any) -> None:
 
 def in_order(table: Any, as_text: Callable[[str], bool]) -> Any:
     """`native`, with a notice if a file has blank lines among its steps, which reading skips."""
-    rows = native(table, as_text)
+    rows = native(table, as_text, empty_rows=False)
     if isinstance(rows, pd.DataFrame) and rows.index.name == LINE:
         for line in rows.index[:-1][np.diff(rows.index) > 1][:1]:
             notify(

@@ -84,7 +84,7 @@ def read(
     options = {"sep": sep, "decimal": decimal, "dayfirst": dayfirst, "encoding": encoding}
     places = {"header": header, "footer": footer, "sheet": sheet, "key": key, "size": size}
     lists = {"missing": several(missing), "text": several(text)}
-    data = load(Configured(path, options | places | lists), lambda name: False)
+    data = load(Configured(path, options | places | lists), lambda name: False, empty_rows=False)
     if isinstance(data, pd.DataFrame) and data.index.name == LINE:
         return data.reset_index(drop=True)
     return data
@@ -102,12 +102,14 @@ def check_names(names: Iterable[str]) -> None:
         raise DataError(f"Duplicate column names: {listing(repeated)}. Give each its own name.")
 
 
-def load(source: str | os.PathLike[str], verbatim: Callable[[str], bool]) -> Loaded:
+def load(
+    source: str | os.PathLike[str], verbatim: Callable[[str], bool], empty_rows: bool
+) -> Loaded:
     """`read`, with rows indexed by line number and the `verbatim` columns left as text."""
     path = Path(source).expanduser()
     options = source.options if isinstance(source, Configured) else {}
     with reading(path):
-        return _load(path, verbatim, _checked(options))
+        return _load(path, verbatim, empty_rows, _checked(options))
 
 
 def _checked(options: Mapping[str, Any]) -> dict[str, Any]:
@@ -167,7 +169,9 @@ def parquet_set(path: Path) -> Any:
     return ds.dataset(path, schema, format="parquet", partitioning="hive")
 
 
-def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) -> Loaded:
+def _load(
+    path: Path, verbatim: Callable[[str], bool], empty_rows: bool, options: dict[str, Any]
+) -> Loaded:
     def taking(*names: str) -> list[Any]:
         if unused := [name for name in options if name not in names]:
             raise DataError(f"The option {unused[0]}= does not apply to {path}. Leave it out.")
@@ -193,7 +197,7 @@ def _load(path: Path, verbatim: Callable[[str], bool], options: dict[str, Any]) 
             f"Cannot read {path}: {suffix} files are not supported. "
             "Save it as .csv, .tsv, .xlsx, .parquet, .npy or .npz."
         )
-    frame = table_in(grid, header, footer)
+    frame = table_in(grid, header, footer, empty_rows)
     check_names(frame.columns)
     labels = require(several(text), list(frame.columns), "named in `text`")
     return typed(frame, verbatim, labels, list(map(str, several(missing))), sep, *style)

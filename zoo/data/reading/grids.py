@@ -50,7 +50,8 @@ def text_grid(path: Path, sep: str | None, encoding: str | None) -> tuple[Grid, 
         raise DataError(f"{path}, line {line}: {error}. Check its quotation marks.") from error
     lines = [n for n, row in grid.items() if row]
     fences = {n for n in lines[:1] + lines[-1:] if re.fullmatch(r"```\w*", sep.join(grid[n]))}
-    return {n: grid[n] for n in lines if n not in fences}, sep
+    last = max(set(lines) - fences, default=0)
+    return {n: row for n, row in grid.items() if n <= last and n not in fences}, sep
 
 
 def _text(cell: Any) -> str:
@@ -91,4 +92,6 @@ def sheet_grid(path: Path, sheet: str | None) -> Grid:
             for line, at in {(cell.row, cell.column) for cell in cells}.intersection(valueless):
                 rows[line - 1][at - 1] = UNCALCULATED
     width = max(map(len, rows), default=0)
-    return {n: row + [""] * (width - len(row)) for n, row in enumerate(rows, 1) if any(row)}
+    while rows and not any(rows[-1]):  # Formatting alone can make a sheet longer.
+        rows.pop()
+    return {n: row + [""] * (width - len(row)) for n, row in enumerate(rows, 1)}

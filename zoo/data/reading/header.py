@@ -59,10 +59,13 @@ def _ends_in_totals(rows: list[list[str]]) -> bool:
     )
 
 
-def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.DataFrame:
-    """A frame of text cells, indexed by line number."""
-    # In a file of one column, a quoted empty cell is a gap and no blank row.
-    lone = all(len(row) == 1 for row in grid.values())
+def table_in(
+    grid: Grid, header: int | bool | None, footer: int | None, empty_rows: bool
+) -> pd.DataFrame:
+    """A frame of text cells, indexed by line number, with or without its rows of empty cells."""
+    # In a file of one column, a quoted empty cell is a gap, and a blank line is an empty row.
+    lone = all(len(row) <= 1 for row in grid.values())
+    empty = [n for n, row in grid.items() if (lone or row[1:]) and not "".join(row).strip()]
     grid = {n: row for n, row in grid.items() if "".join(row).strip() or (lone and row == [""])}
     if not grid:
         raise DataError("The file is empty. It needs a line of column names, then rows.")
@@ -100,5 +103,8 @@ def table_in(grid: Grid, header: int | bool | None, footer: int | None) -> pd.Da
             column += "\0".join(cells).split("\0")
     kept = [at for at in range(width) if names[at].strip() or "".join(columns[at]).strip()]
     frame = pd.DataFrame({at: columns[at] for at in kept}, pd.Index(lines, name=LINE), dtype=object)
+    if empty_rows:
+        inside = [n for n in empty if n > start and not (footer and n > lines[-1])]
+        frame = frame.reindex(sorted({*lines, *inside}), fill_value="")
     titles = [unescape(tidy(names[at])) or f"Unnamed: {at}" for at in kept]
     return frame.set_axis(titles, axis=1)

@@ -51,10 +51,15 @@ def _from_mapping(data: Mapping[Any, Any]) -> pd.DataFrame:
         raise DataError(f"Cannot make a table of this dict: {error}.") from error
 
 
-def native(data: Any, verbatim: Callable[[str], bool] = lambda name: False) -> Any:
-    """An array, frame, Series or `LabelledImages`. A path is read, `verbatim` columns as text."""
+def native(
+    data: Any, verbatim: Callable[[str], bool] = lambda name: False, empty_rows: bool = True
+) -> Any:
+    """An array, frame, Series or `LabelledImages`. A path is read, `verbatim` columns as text.
+
+    A file's `empty_rows` keep answers in line with it, but hold nothing to learn from.
+    """
     if isinstance(data, str | os.PathLike):
-        data = load(data, verbatim)
+        data = load(data, verbatim, empty_rows)
     if isinstance(data, pd.DataFrame | pd.Series | LabelledImages):
         return data
     if isinstance(data, pd.Index | pd.api.extensions.ExtensionArray):
