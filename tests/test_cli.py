@@ -118,6 +118,15 @@ def test_generate_rows_repeats_only_with_a_seed(files):
     assert run("generate vae.zoo").stdout != run("generate vae.zoo").stdout
 
 
+def test_a_name_and_a_value_may_hold_an_equals_sign(files):
+    table = pd.DataFrame({"n": np.arange(40) / 3, "n=1": [2, 3] * 20, "age": ["<=50", ">50"] * 20})
+    table.to_csv("signs.csv", index=False)
+    run(f"fit signs.csv --model vae --type n=1=category {QUICK} -o signs.zoo")
+    assert zoo.load("signs.zoo").schema.outcomes.columns[1].classes == (2, 3)
+    rows = printed("generate signs.zoo -n 20 --given N=1=3 --given 'age=<=50' --given n=1")
+    assert rows.drop_duplicates().to_numpy().tolist() == [[1, 3, "<=50"]]
+
+
 def test_impute_leaves_the_columns_that_the_fit_ignores(files):
     Path("gaps.csv").write_text("x,shop,y,balance,note\n0.5,007,,-0.60,NA\n1.5,012,103,2,-\n")
     rows = [line.split(",") for line in run("impute vae.zoo gaps.csv").stdout.splitlines()[1:]]

@@ -25,16 +25,16 @@ _output = option(
 @option(
     "--given",
     multiple=True,
-    callback=assignments,
     metavar="COL=VALUE",
     help="A column to hold fixed, or an input of a fit with an outcome. Repeatable.",
 )
 @option("--seed", type=int, metavar="N", help="Repeat a draw. Unset, each run differs.")
 def generate(
-    path: Path, n: int, output: Path | None, given: dict[str, str], seed: int | None
+    path: Path, n: int, output: Path | None, given: tuple[str, ...], seed: int | None
 ) -> None:
     """Draw new rows, images or outcomes. Prints CSV unless -o is given."""
     from zoo.data import Images
+    from zoo.data.spelling import fold
     from zoo.results.sequence import SequenceFit
 
     fit = zoo.load(path)
@@ -48,8 +48,11 @@ def generate(
     if given and inputs is None and isinstance(outcomes, Images):
         raise DataError(f"{path} has no columns, so --given does not apply. Use `zoo impute`.")
     _check_output(outcomes, output, path)
+    table = inputs or outcomes
+    names = set() if isinstance(table, Images) else set(map(fold, table.names))
+    fixed = assignments(given, "--given", lambda name: fold(name) in names)
     try:
-        drawn = fit.generate(n, given or None, seed=seed)
+        drawn = fit.generate(n, fixed or None, seed=seed)
     except DataError as error:
         if "zoo.read(" not in str(error):
             raise

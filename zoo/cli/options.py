@@ -30,7 +30,7 @@ COLUMNS: Flags = {
     "--drop": {"multiple": True, "metavar": "COL", "help": "A column to ignore. Repeatable."},
     "--type types": {
         "multiple": True,
-        "callback": values.assignments,
+        "callback": lambda _, __, texts: values.assignments(texts, "--type"),
         "metavar": "COL=KIND",
         "help": "Treat a column as a number, category or date. Repeatable.",
     },

@@ -1,5 +1,6 @@
 """From an option's text to its value. What is allowed is for the library to judge."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -43,14 +44,16 @@ def size_or_sizes(text: str) -> int | tuple[int, ...] | str:
     return found[0] if isinstance(found, tuple) and len(found) == 1 else found
 
 
-def assignments(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
-    """The values of a repeated COL=VALUE, by column."""
+def assignments(
+    texts: tuple[str, ...], flag: str, is_column: Callable[[str], bool] = lambda name: True
+) -> dict[str, str]:
+    """The values of a repeated COL=VALUE, by column. COL is the longest start that names one."""
     found = {}
     for text in texts:
-        name, equals, value = text.partition("=")
-        if not equals:
-            raise click.BadParameter(f"expected a column, '=' and a value, not {text!r}.")
+        if not (starts := [text[:at] for at, mark in enumerate(text) if mark == "="]):
+            raise click.UsageError(f"{flag} takes a column, '=' and a value, not {text!r}.")
+        name = max(filter(is_column, starts), key=len, default=starts[0])
         if name in found:
-            raise click.BadParameter(f"it names {name!r} twice. Give each column one value.")
-        found[name] = value
+            raise click.UsageError(f"{flag} names {name!r} twice. Give each column one value.")
+        found[name] = text[len(name) + 1 :]
     return found
