@@ -113,7 +113,8 @@ def test_other_encodings_must_be_named(saved, encoding):
         ("t.csv", 'a,b\n1,"x\n2,y\n', "line 2.*quotation"),
         ("t.csv", "a,b\n1,2\n1,2,3\n4,5\n", "Line 3 has 3 cell"),
         ("t.json", "{}", "not supported"),
-        *[(f"t.{suffix}", "junk", "Cannot read") for suffix in ("xlsx", "parquet", "npz", "png")],
+        *[(f"t.{suffix}", "junk", "Cannot read") for suffix in ("xlsx", "parquet", "npz")],
+        ("t.png", "junk", r"Cannot read.*t\.png: its format is unknown"),
     ],
 )
 def test_unusable_files(saved, name, text, said):

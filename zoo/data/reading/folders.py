@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps, ImageSequence
+from PIL import Image, ImageOps, ImageSequence, UnidentifiedImageError
 
 from zoo.errors import DataError, notify
 
@@ -45,7 +45,8 @@ def _pages(path: Path, alone: bool) -> list[Image.Image]:
                 notify(f"Read only the first frame of {path}. Save each frame as its own file.")
             return [first]
     except (OSError, ValueError, TypeError, Image.DecompressionBombError) as error:
-        raise DataError(f"Cannot read the image {path}: {error}. Replace or remove it.") from error
+        reason = "its format is unknown" if isinstance(error, UnidentifiedImageError) else error
+        raise DataError(f"Cannot read the image {path}: {reason}. Replace or remove it.") from error
 
 
 def _pixels(image: Image.Image, size: tuple[int, int] | None) -> np.ndarray:
