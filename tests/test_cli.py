@@ -118,11 +118,29 @@ def test_generate_rows_repeats_only_with_a_seed(files):
     assert run("generate vae.zoo").stdout != run("generate vae.zoo").stdout
 
 
+def test_a_name_and_a_value_may_hold_an_equals_sign(files):
+    table = pd.DataFrame({"n": np.arange(40) / 3, "n=1": [2, 3] * 20, "age": ["<=50", ">50"] * 20})
+    table.to_csv("signs.csv", index=False)
+    run(f"fit signs.csv --model vae --type n=1=category {QUICK} -o signs.zoo")
+    assert zoo.load("signs.zoo").schema.outcomes.columns[1].classes == (2, 3)
+    rows = printed("generate signs.zoo -n 20 --given N=1=3 --given 'age=<=50' --given n=1")
+    assert rows.drop_duplicates().to_numpy().tolist() == [[1, 3, "<=50"]]
+
+
 def test_impute_leaves_the_columns_that_the_fit_ignores(files):
     Path("gaps.csv").write_text("x,shop,y,balance,note\n0.5,007,,-0.60,NA\n1.5,012,103,2,-\n")
     rows = [line.split(",") for line in run("impute vae.zoo gaps.csv").stdout.splitlines()[1:]]
     assert 90 < float(rows[0].pop(2)) < 115 and float(rows[1].pop(2)) == 103
     assert rows == [["0.5", "007", "-0.60", ""], ["1.5", "012", "2", "-"]]
+
+
+def test_an_empty_row_keeps_its_place(files):
+    Path("rows.csv").write_text("x,shop,y\n-2,012,96\n,,\n2,007,109\n")
+    assert printed("predict bnn.zoo rows.csv")["mean"].tolist() == pytest.approx(
+        [96, 102.5, 109], abs=1
+    )
+    filled = printed("impute vae.zoo rows.csv")
+    assert filled.y[::2].tolist() == [96, 109] and filled.notna().all(axis=None)
 
 
 def test_impute_numbers_the_copies_of_an_array(files):

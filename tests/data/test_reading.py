@@ -1,11 +1,14 @@
 import re
+from zipfile import ZipFile
 
 import numpy as np
+import openpyxl
 import pandas as pd
 import pytest
 from PIL import Image
 
 from zoo.data import prepare, read
+from zoo.data.streaming import chunks
 from zoo.errors import DataError, Notice
 
 CLEAN = "when,kind,size,mass\n2024-01-02,é,1.25,1200\n2024-03-15,None,2.5,34000\n2024-03-16,é,,5\n"
@@ -110,7 +113,8 @@ def test_other_encodings_must_be_named(saved, encoding):
         ("t.csv", 'a,b\n1,"x\n2,y\n', "line 2.*quotation"),
         ("t.csv", "a,b\n1,2\n1,2,3\n4,5\n", "Line 3 has 3 cell"),
         ("t.json", "{}", "not supported"),
-        *[(f"t.{suffix}", "junk", "Cannot read") for suffix in ("xlsx", "parquet", "npz", "png")],
+        *[(f"t.{suffix}", "junk", "Cannot read") for suffix in ("xlsx", "parquet", "npz")],
+        ("t.png", "junk", r"Cannot read.*t\.png: its format is unknown"),
     ],
 )
 def test_unusable_files(saved, name, text, said):
@@ -257,3 +261,106 @@ def test_image_folders(tmp_path):
     with pytest.raises(DataError, match=r"2\.png.*size="):
         read(tmp_path)
     assert read(tmp_path, size=(2, 4)).images[2:, 1, 3].tolist() == [[200] * 3, [255] * 3]
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.uint16])
+@pytest.mark.parametrize(("orientation", "turns"), [(3, 2), (6, -1), (8, 1)])
+def test_a_rotated_tiff_is_read_upright(tmp_path, dtype, orientation, turns):
+    pixels = np.arange(24, dtype=dtype).reshape(4, 6)
+    Image.fromarray(pixels).save(tmp_path / "t.tif", tiffinfo={274: orientation})
+    np.testing.assert_array_equal(read(tmp_path / "t.tif")[0], np.rot90(pixels, turns))
+
+
+def test_16_bit_images_read_alike_in_either_byte_order(tmp_path):
+    ramp = np.tile(1000 + 700 * np.arange(16), (2, 1))
+    for mode, dtype in (("I;16", "<u2"), ("I;16B", ">u2")):
+        Image.frombytes(mode, (16, 2), ramp.astype(dtype).tobytes()).save(tmp_path / f"{mode}.tif")
+    np.testing.assert_array_equal(read(tmp_path), np.uint16([ramp, ramp]), strict=True)
+    assert read(tmp_path, size=(1, 8))[:, 0, 3].tolist() == [1000 + 700 * 6.5] * 2
+
+
+def test_pages_and_frames_are_read_or_pointed_out(tmp_path):
+    first, *rest = (Image.new("L", (4, 4), shade) for shade in (10, 20, 30))
+    first.save(tmp_path / "t.tif", save_all=True, append_images=rest)
+    assert read(tmp_path / "t.tif")[:, 0, 0].tolist() == [10, 20, 30]
+    with pytest.warns(Notice, match=r"first frame of .*t\.tif"):
+        assert read(tmp_path)[:, 0, 0].tolist() == [10]
+    first.save(tmp_path / "t.gif", save_all=True, append_images=rest)
+    with pytest.warns(Notice, match=r"first frame of .*t\.gif"):
+        assert len(read(tmp_path / "t.gif")) == 1
+
+
+def test_a_thumbnail_is_no_page(tmp_path):
+    image = Image.new("L", (4, 4), 10)
+    image.save(tmp_path / "t.jpg", "MPO", save_all=True, append_images=[image])
+    image.save(tmp_path / "t.tif", save_all=True, append_images=[image], tiffinfo={254: 1})
+    assert [len(read(tmp_path / name)) for name in ("t.jpg", "t.tif")] == [1, 1]
+
+
+def test_a_formula_needs_a_stored_value(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "t.xlsx"
+    for row in (["net", "gross"], [1, None], [2, "=2*A3"], [3, '=""']):
+        book.active.append(row)
+    book.active["B2"].number_format = "0.00"
+    book.save(path)
+    with pytest.raises(DataError, match=r"'gross', line 3 .*formula with no stored value"):
+        read(path)
+    assert read(path, missing="#FORMULA!").count().tolist() == [3, 0]
+    assert read(path, footer=2)["net"].tolist() == [1]
+    with ZipFile(path) as written, ZipFile(tmp_path / "saved.xlsx", "w") as saved:
+        for name in written.namelist():
+            part = re.sub(rb"A3</f><v ?(/>|></v>)", b"A3</f><v>4</v>", written.read(name))
+            saved.writestr(name, part.replace(b'r="B4"', b'r="B4" t="str"'))
+    np.testing.assert_array_equal(read(tmp_path / "saved.xlsx")["gross"], [np.nan, 4, np.nan])
+
+
+def test_a_folder_of_parquet_files_is_one_table_read_whole_or_streamed(tmp_path, monkeypatch):
+    pd.DataFrame({"x": [1, 2], "year": [2023, 2024]}).to_parquet(tmp_path, partition_cols="year")
+    later = pd.DataFrame({"x": [3.5], "year": [2025], "added": [7.0]})
+    later.to_parquet(tmp_path, partition_cols="year")
+    (tmp_path / "_SUCCESS").touch()
+    monkeypatch.setattr(chunks, "MOST_CELLS", 0)
+    streamed = pd.concat(chunk for _, chunk in chunks.large(tmp_path).chunks(slice(0, 3), 3))
+    for frame in (read(tmp_path), streamed):
+        assert frame["year"].dtype.kind == "i"
+        assert frame.fillna(0).to_dict("list") == {
+            "x": [1, 2, 3.5],
+            "year": [2023, 2024, 2025],
+            "added": [0, 0, 7],
+        }
+
+
+def test_a_parquet_file_among_images_is_passed_over(tmp_path):
+    Image.new("L", (6, 5)).save(tmp_path / "1.png")
+    pd.DataFrame({"caption": ["night"]}).to_parquet(tmp_path / "metadata.parquet")
+    assert read(tmp_path).shape == (1, 5, 6)
+
+
+def test_parquet_files_that_disagree_are_refused(tmp_path):
+    for name, value in (("a", 1), ("b", "one")):
+        pd.DataFrame({"size": [value]}).to_parquet(tmp_path / f"{name}.parquet")
+    with pytest.raises(DataError, match="size has incompatible types"):
+        read(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("text", "values"),
+    [
+        (",\nx,z\n,\n1,5\n\n , \n2,6\n,\n\n", [np.nan, 1, np.nan, 2, np.nan]),
+        ("x\n1\n\n2\n\n", [1, np.nan, 2]),
+    ],
+)
+def test_an_empty_row_is_answered_but_not_learned_from(saved, text, values):
+    schema, _, rows = prepare(saved(text), latent=True)
+    assert rows["x"].tolist() == [1, 2] and rows["x"].dtype.kind == "i"
+    np.testing.assert_array_equal(schema.outcomes.values(saved(text))[:, 0], values)
+    np.testing.assert_array_equal(schema.split(saved(text))[1]["x"], values)
+
+
+def test_empty_rows_end_with_the_table(saved, tmp_path):
+    table = prepare({"x": [1, 2]}, latent=True)[0].outcomes
+    with pytest.warns(Notice, match="totals"):
+        found = table.values(saved("n,x\na,1\n,\nb,2\n,\nTotal,3\n,\n"))
+    np.testing.assert_array_equal(found[:, 0], [1, np.nan, 2])
+    pd.DataFrame({"x": [1, None, 2, None], "z": None}).to_excel(tmp_path / "t.xlsx", index=False)
+    np.testing.assert_array_equal(table.values(tmp_path / "t.xlsx")[:, 0], [1, np.nan, 2])
