@@ -88,7 +88,9 @@ class _Estimator(BaseEstimator):
         model, guide, state = (options.pop(name) for name in ("model", "guide", "random_state"))
         if state is not None:
             options["seed"] = check_random_state(state).randint(2**31 - 1)
-        outcomes = pd.DataFrame(y).add_prefix("outcome ")
+        outcomes = pd.DataFrame(y, x.index if isinstance(x, pd.DataFrame) else None).add_prefix(
+            "outcome "
+        )
         options["types"] = dict(self.types or {}) | dict.fromkeys(outcomes, kind)
         self.fit_ = fit(model or BNN(), guide, x, outcomes, **options)
         return self

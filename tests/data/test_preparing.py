@@ -220,11 +220,9 @@ def test_only_a_latent_model_takes_dates_as_its_outcome(days, classes):
 def test_outcomes_in_another_order_are_refused():
     x, y = FRAME[["width"]], FRAME["price"]
     for call in (prepare, prepare(x, y)[0].split):
-        for pair in ((x, y[::-1]), (x, y[::-1].to_frame()), (x[::-1], y)):
+        for pair in ((x, y[::-1]), (x, y[::-1].to_frame()), (x[::-1], y), (x[::-1], y.to_frame())):
             with pytest.raises(DataError, match=r"another order.*y\.loc\[data\.index\]"):
                 call(*pair)
-        with pytest.warns(Notice, match="paired by position"):
-            np.testing.assert_array_equal(call(x[::-1], y.to_frame())[-1]["price"], Y)
 
 
 def test_outcomes_pair_by_position_where_no_index_says_otherwise():

@@ -7,6 +7,7 @@ import platform
 import shutil
 import warnings
 from collections.abc import Callable, Collection, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -39,12 +40,15 @@ def interpreted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
         warnings.simplefilter("ignore")  # TorchScript is deprecated and has no successor yet
         try:
             script = torch.jit.trace(module, tuple(t.clone() for t in inputs), check_trace=False)
-        except RuntimeError:  # it lacks some operations, such as batch norm's gradient
+        except (RuntimeError, AttributeError):  # it lacks batch norm's gradient, or is gone
             script = module
 
     def run(arguments: list[Tensor]) -> Sequence[Tensor]:
         # Its optimiser rewrites the graph after a few calls, which would change the rounding.
-        with torch.jit.optimized_execution(False), torch.no_grad():
+        with (
+            nullcontext() if script is module else torch.jit.optimized_execution(False),
+            torch.no_grad(),
+        ):
             return script(*arguments)
 
     return run

@@ -6,15 +6,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from zoo.runtime.dispatch import Watcher
 
 aten = torch.ops.aten
 
-_SHIFT = 64
-"""How far each step's window lies beyond the last. It keeps them aligned for vector loads."""
+MOST_FRESH = 2048
+"""New numbers of each kind that are drawn for a step."""
 
 
-class Noise(TorchDispatchMode):
+class Noise(Watcher):
     """Answer torch's Normal, uniform and Bernoulli draws with successive slices of two vectors.
 
     With no vectors it draws afresh and only counts: `sizes` then says how long they must be.
@@ -74,16 +75,14 @@ def windows(
 ) -> Iterator[tuple[Tensor, Tensor]]:
     """Normal and uniform vectors of the given sizes, for each of `steps` steps.
 
-    Drawing them afresh would cost as much as the rest of a small step, so they are windows onto
-    one fresh table, at successive offsets. Each step's noise is exactly independent and each
-    position sees independent values over time, so every gradient is unbiased.
+    Drawing many afresh would cost as much as the rest of a step, so they are windows onto one fresh
+    table. Up to `MOST_FRESH` numbers, no two overlap. Longer ones do, and come in a random order,
+    so that no weight's noise follows another weight's last update. docs/speed.md has the effect.
     """
-    tables = [
-        draw(size + steps * _SHIFT, generator=generator, dtype=torch.float32).to(device)
-        for draw, size in zip((torch.randn, torch.rand), sizes, strict=True)
-    ]
-    normal, uniform = (
-        table.as_strided((steps, size), (_SHIFT, 1)).unbind()
-        for table, size in zip(tables, sizes, strict=True)
-    )
-    return zip(normal, uniform, strict=True)
+    order, found = torch.randperm(steps, generator=generator).tolist(), []
+    for draw, size in zip((torch.randn, torch.rand), sizes, strict=True):
+        shift = min(-(-size // 64) * 64, MOST_FRESH)  # aligned for vector loads
+        table = draw(size + (steps - 1) * shift, generator=generator, dtype=torch.float32)
+        each = table.to(device).as_strided((steps, size), (shift, 1)).unbind()
+        found.append([each[at] for at in order])
+    return zip(*found, strict=True)

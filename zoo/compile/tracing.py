@@ -1,6 +1,7 @@
 """From a Python function that runs Pyro programs to a plain graph of tensor operations."""
 
 import hashlib
+import operator
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,7 +10,8 @@ from typing import Any
 import pyro
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.proxy_tensor import make_fx
+
+from zoo.runtime.dispatch import Watcher
 
 aten = torch.ops.aten
 
@@ -60,16 +62,96 @@ _SIMPLER: dict[Any, Callable[..., Any]] = {
     aten.as_strided_scatter.default: _indexed_scatter,
     aten._linalg_check_errors.default: lambda *_, **__: None,
 }
+_COPIES = (aten.clone.default, aten._to_copy.default, aten._unsafe_view.default)
+
+
+class _Recorder(Watcher):
+    """Notes each operation as it runs. torch's `make_fx` also infers shapes, at ten times the cost.
+
+    Tensors are known by identity, so each is held until the end.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor]) -> None:
+        super().__init__()
+        self.graph, self.closed_over = fx.Graph(), dict[str, Any]()
+        self._known: dict[int, tuple[Tensor, fx.Node]] = {}
+        for number, tensor in enumerate(inputs):
+            self._note(tensor, node := self.graph.placeholder(f"input_{number}"))
+            node.meta["val"] = tensor
+
+    def _note(self, result: Any, node: fx.Node) -> None:
+        if isinstance(result, Tensor):
+            self._known[id(result)] = result, node
+        for at, part in enumerate(result) if isinstance(result, list | tuple) else ():
+            self._note(part, self.graph.call_function(operator.getitem, (node, at)))
+
+    def node(self, value: Any) -> Any:
+        if isinstance(value, list | tuple):
+            return [self.node(own) for own in value]
+        if isinstance(value, torch.Generator):
+            raise TraceError("it uses a Generator of its own")
+        if isinstance(value, Tensor) and id(value) not in self._known:
+            self.closed_over[name := f"constant_{len(self.closed_over)}"] = value
+            self._note(value, self.graph.get_attr(name))
+        return self._known[id(value)][1] if isinstance(value, Tensor) else value
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in _SIMPLER:
+            with self:
+                if (result := _SIMPLER[func](*args, **kwargs)) is not NotImplemented:
+                    return result
+        if func is aten.lift_fresh.default:  # a literal, which the function may go on to change
+            func = aten.clone.default
+        nodes, named = self.node(args), {name: self.node(own) for name, own in kwargs.items()}
+        masked = func is not aten.index.Tensor or any(_is_mask(own) for own in args[1])
+        if torch.Tag.dynamic_output_shape in func.tags and masked:
+            raise TraceError(f"the shape of {func}'s result depends on the data")
+        node = self.graph.create_node(
+            "call_function", func, tuple(nodes), named, name=f"v{len(self.graph.nodes)}"
+        )
+        if torch.Tag.data_dependent_output in func.tags and not _is_fixed(node):
+            raise TraceError("it branches on a tensor or reads a number out of one")
+        self._note(result := func(*args, **kwargs), node)
+        if (func.is_view or func in _COPIES) and all(map(torch.is_tensor, (result, args[0]))):
+            forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (result, args[0])]
+            node.meta["same"] = forms[0] == forms[1] and func is not aten.as_strided.default
+        return result
+
+
+def _is_mask(index: Tensor | None) -> bool:
+    return index is not None and index.dtype == torch.bool
+
+
+def _is_fixed(node: fx.Node) -> bool:
+    """Whether the value is a tensor that the function closed over, or a copy of one."""
+    sources = node.all_input_nodes
+    return node.op == "get_attr" or (
+        (node.target in _COPIES or node.target is aten._local_scalar_dense.default)
+        and all(map(_is_fixed, sources))
+    )
 
 
 def record(function: Function, inputs: Sequence[Tensor]) -> fx.GraphModule:
-    """Run `function(*inputs)` once and return its operations, less the unused ones."""
-    module = make_fx(lambda *args: tuple(function(*args)), decomposition_table=_SIMPLER)(*inputs)
-    module.graph.eliminate_dead_code(
+    """Run `function(*inputs)` once and return its operations, less the unused ones.
+
+    If none is in place, those that change nothing or repeat another go too.
+    """
+    with _Recorder(inputs) as recorder:
+        results = tuple(function(*inputs))
+    graph, seen = recorder.graph, dict[str, fx.Node]()
+    graph.output(tuple(recorder.node(results)))
+    pure = not any(_is_op(node) and node.target._schema.is_mutable for node in graph.nodes)
+    for node in list(graph.nodes) if pure else ():
+        if node.op == "call_function" and not (_is_op(node) and _is_random(node)):
+            key = f"{node.target}{node.args}{node.kwargs}"
+            twin: Any = node.args[0] if node.meta.get("same") else seen.setdefault(key, node)
+            if twin is not node:
+                node.replace_all_uses_with(twin)
+    graph.eliminate_dead_code(
         lambda node: node.is_impure() and not _is_random(node) if _is_op(node) else node.is_impure()
     )
-    module.recompile()
-    return module
+    return fx.GraphModule(recorder.closed_over, graph)
 
 
 def _is_op(node: fx.Node) -> bool:
@@ -96,37 +178,20 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Graph:
                 with torch.backends.mkldnn.flags(enabled=False):
                     module = record(function, inputs)
     except RuntimeError as error:
-        if "get value out of a tracing tensor" in str(error):
-            raise TraceError("it branches on a tensor or reads a number out of one") from error
         raise TraceError(str(error).splitlines()[0]) from error
     graph = module.graph
-    for node in graph.nodes:
-        if _is_op(node) and _has_varying_shape(node):
-            raise TraceError(f"the shape of {node.target}'s result depends on the data")
     constants = []
     last = graph.find_nodes(op="placeholder")[-1]
     for node in graph.find_nodes(op="get_attr"):
         value = getattr(module, node.target)
-        if not isinstance(value, Tensor):
-            raise TraceError(f"it uses a {type(value).__name__} of its own")
         constants.append(value.detach())
         with graph.inserting_after(last):
-            last = graph.placeholder(f"constant_{len(constants)}")
+            last = graph.placeholder(f"closed_{len(constants)}")
         last.meta["val"] = value
         node.replace_all_uses_with(last)
         graph.erase_node(node)
-    for node in graph.find_nodes(op="call_function", target=aten.lift_fresh_copy.default):
-        node.target = aten.clone.default
     module.recompile()
     return Graph(module, constants)
-
-
-def _has_varying_shape(node: fx.Node) -> bool:
-    op: Any = node.target
-    if op is aten.index.Tensor:
-        indices: Any = node.args[1]
-        return any(i is not None and i.meta["val"].dtype == torch.bool for i in indices)
-    return torch.Tag.dynamic_output_shape in op.tags
 
 
 def without_mutation(graph: Graph, inputs: Sequence[Tensor]) -> fx.GraphModule:

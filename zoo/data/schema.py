@@ -13,7 +13,7 @@ from zoo.data.images import Images
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import named, native
 from zoo.data.spelling import require
-from zoo.errors import DataError, notify
+from zoo.errors import DataError
 
 Codec = Table | Images
 
@@ -29,13 +29,10 @@ def check_order(data: Any, y: Any) -> None:
         return
     if len(data) != len(y) or data.index.equals(y.index) or set(data.index) != set(y.index):
         return
-    found = "y has the data's index in another order"
-    if isinstance(y, pd.Series) or not y.index.equals(pd.RangeIndex(len(y))):
-        raise DataError(
-            f"{found}. Give y.loc[data.index] to pair the rows by label, or y.to_numpy() to pair "
-            "them by position."
-        )
-    notify(f"{found}. Rows are paired by position.")  # As zoo.sklearn means its frame of outcomes.
+    raise DataError(
+        "y has the data's index in another order. Give y.loc[data.index] to pair the rows by "
+        "label, or y.to_numpy() to pair them by position."
+    )
 
 
 @dataclass(frozen=True)

@@ -4,12 +4,13 @@ import math
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from zoo.runtime.dispatch import Watcher
 
 aten = torch.ops.aten
 
 
-class Allowance(TorchDispatchMode):
+class Allowance(Watcher):
     """Raise `refusal` once tensors made from bare sizes would pass `values` in all.
 
     Other operations give results in proportion to tensors that exist already.
