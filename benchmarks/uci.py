@@ -37,8 +37,7 @@ PAIRS = (*HEADLINE, "mean-field-normal", "mean-field-laplace", "low-rank")
 
 
 def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
-    # Compiling changes only the rounding, and pays even on small sets since splits share a step.
-    fit = partial(zoo.fit, data=x, y=y, seed=seed, compile=True, progress=False)
+    fit = partial(zoo.fit, data=x, y=y, seed=seed, progress=False)
     if pair == "defaults":
         return fit(zoo.BNN(likelihood="normal"), "auto")
     # The paper's network.
@@ -49,7 +48,8 @@ def train(pair: str, name: str, x: np.ndarray, y: np.ndarray, seed: int) -> Any:
     guide: Any = "low-rank" if pair == "low-rank" else "mean-field"
     if pair.startswith("paper"):
         guide = partial(guides.BernoulliDropout, drop_inputs=True)
-    return fit(network, guide, members=1)
+    # Compiling changes only the rounding, and pays even on small sets since splits share a step.
+    return fit(network, guide, members=1, compile=True)
 
 
 def score(folder: Path, pair: str, name: str, split: int) -> dict[str, Any]:

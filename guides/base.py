@@ -42,6 +42,10 @@ class GlobalGuide:
     def hyperparameters(self) -> dict[str, Tensor]:
         return {}
 
+    def location(self, site: str) -> Tensor | None:
+        found = dict(self._guide.named_parameters())
+        return found.get(f"{site}_unconstrained", found.get(f"locs.{site}_unconstrained"))
+
     def caveat(self) -> str | None:
         return None
 

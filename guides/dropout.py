@@ -30,6 +30,7 @@ class DroppedWeights(dist.TorchDistribution):
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     has_rsample = True
+    stratified = False
 
     def __init__(self, kept: Tensor, p: Tensor, axis: int, event_dim: int, rank: int) -> None:
         self.kept, self.p, self.axis, self.rank = kept, p, axis, rank
@@ -50,12 +51,17 @@ class DroppedWeights(dist.TorchDistribution):
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "DroppedWeights":
         kept = self.kept.expand(torch.Size(batch_shape) + self.event_shape)
-        return DroppedWeights(kept, self.p, self.axis, self.event_dim, self.rank)
+        expanded = DroppedWeights(kept, self.p, self.axis, self.event_dim, self.rank)
+        expanded.stratified = self.stratified
+        return expanded
 
     def rsample(self, sample_shape: Any = ()) -> Tensor:
         shape = list(self._extended_shape(torch.Size(sample_shape)))
         for axis in self._within_unit:
             shape[axis] = 1
+        if self.stratified and len(shape) > self.rank:  # a Latin hypercube over the first axis
+            order, within = torch.rand(2, *shape, device=self.kept.device)
+            return self.kept * ((order.argsort(0) + within) / shape[0] >= self.p)
         return self.kept * _keep(shape, self.p, self.kept)
 
     def _spread(self, per_unit: Tensor, shape: torch.Size) -> Tensor:
@@ -152,6 +158,7 @@ class BernoulliDropout(SiteGuide, AutoDelta):
         rank, p = site["value"].dim(), self.drop_probability
         axis = self.masked_axes[name] % rank
         weights = DroppedWeights(kept, p, axis - rank, event_dim, rank)
+        weights.stratified = site["infer"].get("stratified", False)
         return weights, _RowMask(kept, p) if axis == 1 else None
 
     @property

@@ -4,7 +4,8 @@ A model may leave hints in a site's `infer`:
 
 - `init`: a function of no arguments that gives the starting value;
 - `input_axis`: the axis that dropout masks, or None for a site that stays a point;
-- `reads_inputs`: true for a weight that multiplies the raw inputs.
+- `reads_inputs`: true for a weight that multiplies the raw inputs;
+- `stratified`: true if draws along a leading plate should drop each unit equally often.
 """
 
 from collections.abc import Callable

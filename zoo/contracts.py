@@ -4,7 +4,7 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
@@ -86,6 +86,8 @@ class Layout:
     """As `units`, for each input. Empty if they are all one."""
     locations: tuple[float, ...] = ()
     """The recipe's `locations` as the model takes them, row after row."""
+    labels: tuple[tuple[int, ...], ...] = ()
+    """For each column of labels, the inputs of which one is 1, unless its label is new."""
     lengths: tuple[int, ...] = ()
     """The steps in each sequence, if the rows are sequences laid end to end."""
 
@@ -119,6 +121,12 @@ class TrainingDefaults:
     warms_up: bool = True
     """Whether the KL weights rise from zero over the first steps."""
     weights_per_label: float = 1.0
+    stops_early: bool = False
+    """Whether it takes one short run of at most `stage` steps, in place of tuning in stages."""
+    rate_factors: Mapping[str | None, float] = field(default_factory=dict)
+    """On `lr`, for a site's location, and under None for every other parameter."""
+    muon: tuple[str, ...] = ()
+    """The sites whose locations take orthogonalised steps."""
 
 
 class Sites(NamedTuple):
@@ -160,6 +168,7 @@ class Model(Protocol):
     device: torch.device
     vectorised: bool
     """Whether it is cheap enough to run over hundreds of weight draws at once."""
+    usual_draws: int
     has_paths: bool
     """Whether it is still a random function given its global sites, as a sparse GP is."""
     noise_size: int
@@ -172,6 +181,7 @@ class Model(Protocol):
     """Whether `propose` is close to the posterior of a row with gaps, as it is of a whole one."""
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Any: ...
+    def state_dict(self) -> dict[str, Tensor]: ...
     def decode(self, weights: Weights, rows: Batch, z: Any = None, noise: Any = None) -> Decoded:
         """Run at these weights, with latents from z, or made from `noise` where z has none."""
 
@@ -233,6 +243,9 @@ class Guide(Protocol):
     def caveat(self) -> str | None:
         """What the user should be told about this guide on this model."""
 
+    def location(self, site: str) -> Tensor | None:
+        """The parameter that is the site's location, if it has one of its own."""
+
     def gaussian_noise(self, site: str) -> Any:
         """The site's `GaussianNoise`, if it can be integrated out."""
 
@@ -262,6 +275,19 @@ class Family(Protocol):
     def log_prob(self, cells: Any, y: Tensor) -> Tensor: ...
     def cdf(self, cells: Any, y: Tensor) -> Tensor:
         """P(Y ≤ y) under a distribution that this family made. NaN for classes."""
+
+    def below(self, cells: Any, y: Tensor) -> Tensor | None:
+        """P(Y < y), or None if that is always the CDF."""
+
+    quantiles: Callable[[Sequence[Any], Tensor], Tensor] | None
+    """A quicker search for the quantiles of an equal mixture of such distributions."""
+
+    @property
+    def heaps(self) -> Tensor:
+        """Which columns score some values by a mass and others by a density."""
+
+    def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """The outputs (columns, width) that suit all rows alike, and a unit for each."""
 
     def rules_out(self, y: Tensor) -> Tensor:
         """Which values lie outside the support. A gap does not."""

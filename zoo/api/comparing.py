@@ -107,11 +107,15 @@ def usual_pairs(split: Folds) -> Pairs:
             "vae map": (VAE(), "map"),
             "vae mean-field": (VAE(), "mean-field"),
         }
-    pairs: dict[str, tuple[Recipe, GuideLike]] = {"linear": (BNN(hidden=()), "mean-field")}
+    # The default network gives a heap its mass, which no density can be compared with.
+    shared: Any = {"likelihood": "flexible"} if split.heaped else {}
+    pairs: dict[str, tuple[Recipe, GuideLike]] = {
+        "linear": (BNN(hidden=(), **shared), "mean-field")
+    }
     pairs |= {f"bnn {guide}": (BNN(), guide) for guide in ("mean-field", "dropout")}
     table = isinstance(inputs, Table) and inputs.feature_shape[0] <= _MOST_GP_INPUTS
     if table and split.rows <= _MOST_GP_ROWS:
-        pairs |= {"gp": (DeepGP(layers=1), "auto"), "deep gp": (DeepGP(layers=2), "auto")}
+        pairs["gp"], pairs["deep gp"] = ((DeepGP(layers=n, **shared), "auto") for n in (1, 2))
     return pairs
 
 
@@ -173,4 +177,7 @@ def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:
 
 def _measure(fit: Any) -> tuple[bool, ...]:
     """Which columns get a probability. That of a count is a density too, at steps of one."""
-    return tuple(family_of(f).discrete and f not in COUNTS for f in fit.model.layout.families)
+    likelihood = fit.model.likelihood
+    heaps = likelihood.in_order([family.heaps for family in likelihood.families]).tolist()
+    masses = (family_of(f).discrete and f not in COUNTS for f in fit.model.layout.families)
+    return (*masses, *heaps)

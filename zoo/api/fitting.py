@@ -40,6 +40,7 @@ from zoo.training.loop import TrainingLoop
 from zoo.training.member import MEMORY_LIMIT, Member, MemberSpec
 from zoo.tuning.checkpoint import Checkpoint
 from zoo.tuning.defaults import Options, wants_few_weights
+from zoo.tuning.early_stopping import EarlyStopper
 from zoo.tuning.stages import Plan, Result, Tuner, train
 from zoo.tuning.tails import TailTuner
 
@@ -123,8 +124,8 @@ def fit(
     steps: None stops when held-out rows stop improving.
     kl_weight: multiplies the KL of the weights. At 1 the objective is the ELBO.
     members: how many guides are trained independently and mixed.
-    validation: the share of rows that each member holds out while it is tuned and recalibrated.
-        The last stage trains on them too. At 0 nothing is tuned or recalibrated.
+    validation: the share of rows that each member holds out, to be stopped, tuned and
+        recalibrated on. At 0 none of that is done.
     compile: whether the step is compiled to machine code. "auto" does so for long fits.
     checkpoint: a file that is kept up to date in training, from which the same call resumes.
 
@@ -153,7 +154,7 @@ def fit(
             raise DataError("nuts runs in one process, with no checkpoint. For those, use a guide.")
         return fit_of(sampling.sample(model, data, y, options, progress, **reading))
     with _as_bad_input():
-        choice = Choice.of(model.guide if name == "auto" else guide)
+        named = None if name == "auto" else Choice.of(guide)
     with ExitStack() as closing:
         with isolated(seed):
             if model.reads_sequences:
@@ -162,6 +163,7 @@ def fit(
                 given = stream.describe(model, seed, closing, **reading)
             else:
                 given = columns.describe(model, data, y, **reading)
+            choice = named or Choice.of(model.usual_guide(given.layout))
             recipe = model.settle(given.layout, wants_few_weights(choice))
             learn_prior = choice.entry.has_density and recipe.open_prior
             spec = MemberSpec(recipe, given.layout, choice, learn_prior)
@@ -189,7 +191,8 @@ def fit(
                 ranks=ranks,
                 twin=devices.twin(spec, built[0], where),
             )
-            tuner = partial(TailTuner, given.rows) if given.layout.lengths else Tuner
+            tuner: Any = EarlyStopper if plan.stops_early else Tuner
+            tuner = partial(TailTuner, given.rows) if given.layout.lengths else tuner
             result = train(run, plan, saved, tuner)
     _complete(run, result)
     settings = of_training(spec, run, plan, result)

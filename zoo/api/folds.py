@@ -10,11 +10,13 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
+import torch
 
 from zoo.data import LabelledImages, Schema, Table, prepare
 from zoo.data.reading.sources import native
 from zoo.errors import DataError, Notice
 from zoo.models.families import CLASSES
+from zoo.models.families.flexible import Flexible
 from zoo.models.recipe import Recipe
 from zoo.options import is_positive, require
 
@@ -72,6 +74,16 @@ class Folds:
     @property
     def rows(self) -> int:
         return len(self.data)
+
+    @property
+    def heaped(self) -> bool:
+        """Whether the flexible likelihood finds a heap in an outcome that is not whole numbers."""
+        table = self.schema.outcomes
+        if not isinstance(table, Table):
+            return False
+        family = Flexible(len(table.columns), 0, "shared")
+        family.start_from(torch.as_tensor(table.values(self.y)))
+        return bool(family.heaps.any())
 
     def take(self, rows: np.ndarray) -> tuple[Any, Any]:
         return _taken(self.data, rows), _taken(self.y, rows)

@@ -30,6 +30,7 @@ def of_training(spec: MemberSpec, run: TrainingLoop, plan: Plan, result: Result)
         # A model without the option has one all the same, which stays at one.
         if settings.get(name) is None and (name in settings or name == "kl_weight" or value != 1):
             settings[name] = value if name == "kl_weight" else float(f"{value:.7g}")
+    settings.setdefault("balance", 0.0)
     return settings | {
         **{
             name: value

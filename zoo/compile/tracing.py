@@ -112,11 +112,35 @@ class _Recorder(Watcher):
         )
         if torch.Tag.data_dependent_output in func.tags and not _is_fixed(node):
             raise TraceError("it branches on a tensor or reads a number out of one")
+        if torch.Tag.pointwise in func.tags and func._schema.is_mutable and _unshared(nodes[0]):
+            node.target = _out_of_place(func, args, kwargs)
         self._note(result := func(*args, **kwargs), node)
         if (func.is_view or func in _COPIES) and all(map(torch.is_tensor, (result, args[0]))):
             forms = [(t.shape, t.stride(), t.dtype, t.device) for t in (result, args[0])]
             node.meta["same"] = forms[0] == forms[1] and func is not aten.as_strided.default
         return result
+
+
+def _unshared(node: Any) -> bool:
+    """Whether the value was made by the function, and no other has its memory."""
+    return _is_op(node) and not any(
+        own.target is aten._unsafe_view.default
+        or any(result.alias_info for result in own.target._schema.returns)
+        for own in (node, *list(node.users)[:-1])
+    )
+
+
+def _out_of_place(func: Any, args: Any, kwargs: Any) -> Any:
+    """The operation that returns what this one writes, or else this one."""
+    twin = getattr(getattr(aten, func._opname.removesuffix("_"), None), func._overloadname, func)
+    if twin._schema.is_mutable:
+        return func
+    made = twin(*args, **kwargs)
+    return twin if (made.dtype, made.stride()) == (args[0].dtype, args[0].stride()) else func
+
+
+def _is_pure(graph: fx.Graph) -> bool:
+    return not any(_is_op(node) and node.target._schema.is_mutable for node in graph.nodes)
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -141,8 +165,7 @@ def record(function: Function, inputs: Sequence[Tensor]) -> fx.GraphModule:
         results = tuple(function(*inputs))
     graph, seen = recorder.graph, dict[str, fx.Node]()
     graph.output(tuple(recorder.node(results)))
-    pure = not any(_is_op(node) and node.target._schema.is_mutable for node in graph.nodes)
-    for node in list(graph.nodes) if pure else ():
+    for node in list(graph.nodes) if _is_pure(graph) else ():
         if node.op == "call_function" and not (_is_op(node) and _is_random(node)):
             key = f"{node.target}{node.args}{node.kwargs}"
             twin: Any = node.args[0] if node.meta.get("same") else seen.setdefault(key, node)
@@ -196,5 +219,7 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Graph:
 
 def without_mutation(graph: Graph, inputs: Sequence[Tensor]) -> fx.GraphModule:
     """The same graph with no in-place operations, as `vmap` and the compiler need it."""
+    if _is_pure(graph.module.graph):
+        return graph.module
     detached = [tensor.detach() for tensor in (*inputs, *graph.constants)]
     return record(torch.func.functionalize(graph.module), detached)

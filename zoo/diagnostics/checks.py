@@ -57,11 +57,11 @@ def convergence(loss: np.ndarray) -> Check:
 
 
 def stopped_improving(gain: float, error: float, steps: int) -> Check:
-    """The convergence of a run that stopped by itself, from what its last longer stage gained.
+    """The convergence of a run that stopped by itself, from what the end of it gained.
 
     The training loss cannot tell: it goes on falling while a network memorises its rows.
     """
-    message = f"Training stopped after {steps:,} steps; its last stage gained {gain:.2f} nats."
+    message = f"Training stopped after {steps:,} steps; the last of them gained {gain:.2f} nats."
     if gain > MOST_LAST_GAIN + 2 * error:
         message += f" It was still improving: give more `steps`, such as {4 * steps}."
         return Check("convergence", False, message, gain)

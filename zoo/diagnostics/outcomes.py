@@ -1,5 +1,8 @@
 """Checks on a fit with an outcome: whether it learned, memorised or has the wrong shape."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 from scipy.special import ndtri
 from scipy.stats import lmoment
@@ -133,3 +136,31 @@ def class_shares(probs: np.ndarray, codes: np.ndarray, seen: bool = False) -> Ch
             f"expects {replicated[worst]:.0%}. Train longer, or on rows with this mix of classes."
         )
     return Check(name, passed, message, gap)
+
+
+def relative_crps(crps: np.ndarray, y: np.ndarray) -> float:
+    """The fit's CRPS over that of predicting each row by the outcomes of all the others."""
+    values = np.sort(y[~np.isnan(y)].astype(float))
+    count = len(values)
+    constant = (2 * np.arange(count) + 1 - count) @ values / max(count * (count - 1), 1)
+    return float(crps[~np.isnan(y)].mean() / constant) if constant > 0 else np.nan
+
+
+def relative_log_loss(probs: np.ndarray, codes: np.ndarray) -> float:
+    """The fit's log loss over that of the classes' shares in the other rows."""
+    counts = np.bincount(codes, minlength=probs.shape[1])
+    constant = -np.log((counts[codes] - 0.5) / (len(codes) - 1 + len(counts) / 2)).sum()
+    own = -np.log(probs[np.arange(len(codes)), codes].clip(1e-4)).sum()
+    return float(own / constant) if (counts > 0).sum() > 1 else np.nan
+
+
+def beats_constant(found: Check, relative_losses: Sequence[float]) -> Check:
+    """The `signal` check, failed if no outcome is predicted better than by one distribution."""
+    best = min((loss for loss in relative_losses if not np.isnan(loss)), default=0.0)
+    if best < 1 or found.passed is False:
+        return found
+    message = (
+        f"On held-out rows its loss is {best:.2f} times that of one distribution for every row. "
+        "Let `noise` and `likelihood` be chosen, train longer, or try other inputs."
+    )
+    return replace(found, passed=False, message=message)

@@ -7,9 +7,10 @@ from typing import Any, Self
 import pyro
 from torch import Tensor, nn
 
-from zoo.contracts import Layout, Weights
+from zoo.contracts import Batch, Layout, TrainingDefaults, Weights
 from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models.gated import Features, Gated
 from zoo.models.network_program import NetworkProgram
 from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import shortcut
@@ -31,6 +32,34 @@ class BNNModel(NetworkProgram):
         return self.network(weights, self.given(x))
 
 
+class GatedModel(BNNModel):
+    """The same program on the network for tables, which trains in one short run."""
+
+    network: Gated
+
+    @property
+    def usual_draws(self) -> int:
+        return 40
+
+    def start_from(self, rows: Batch) -> None:
+        self.network.start_from(self.given(rows.x), self.layout.rows)
+        self.likelihood.start_from(rows.y)
+        self.network.baseline[:] = self.likelihood.baseline(rows.y)
+
+    def defaults(self) -> TrainingDefaults:
+        rows, hidden = self.layout.rows, [f"layer{i}.weight" for i in range(self.network.depth - 1)]
+        quick = 20 * min(1, rows / 2000) ** 0.5
+        return replace(
+            super().defaults(),
+            batch_size=min(rows, 128 if rows < 20_000 else 512),
+            stage=3000,
+            kl_weights=(0.01,),
+            stops_early=True,
+            rate_factors={None: quick, "gates": quick} | dict.fromkeys(hidden, 4.0),
+            muon=tuple(hidden),
+        )
+
+
 @dataclass(frozen=True, kw_only=True)
 class BNN(NetworkRecipe):
     """A neural network with a prior on its weights, for regression and classification.
@@ -40,7 +69,9 @@ class BNN(NetworkRecipe):
     hidden: the sizes of the dense layers; `()` is a linear model.
     convolutional: whether images first pass through convolutions, as they do unless `hidden` is
         given.
-    bins: how many ramps each continuous input is expanded into; none if `hidden` is given.
+    gated: whether a table gets gates on its inputs, a linear path and one short run, as it does
+        unless `hidden` is given.
+    bins: how many ramps each continuous input is expanded into; none in a plain perceptron.
     prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
         "input-dependent".
@@ -53,6 +84,7 @@ class BNN(NetworkRecipe):
     network: nn.Module | None = None
     layers: tuple[str, ...] | None = None
     pretrained: bool = False
+    gated: bool | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -60,12 +92,19 @@ class BNN(NetworkRecipe):
         require("bins", bins, bins in ("auto", 0) or is_positive(bins, True), "a whole number")
         require("network", module, isinstance(module, nn.Module | None), "a torch.nn.Module")
         self._set(pretrained=require_flag("pretrained", self.pretrained))
+        self._set(gated=require_flag("gated", self.gated, "auto"))
         if module is None and (self.layers is not None or self.pretrained):
             raise DataError("layers and pretrained describe your own module. Pass it as network.")
-        architecture = {self.hidden, self.activation, self.convolutional, bins}
+        architecture = {
+            self.hidden,
+            self.activation,
+            self.convolutional,
+            bins,
+            self.gated or "auto",
+        }
         if module is not None and architecture != {"auto"}:
             raise DataError(
-                "hidden, activation, convolutional and bins do not apply to your own network."
+                "hidden, activation, convolutional, bins and gated do not apply to your network."
             )
         if self.layers is not None:
             several = isinstance(self.layers, Collection) and not isinstance(self.layers, str)
@@ -86,7 +125,12 @@ class BNN(NetworkRecipe):
         """Few weights, and smooth."""
         choices: dict[str, Any] = {"prior_scale": 2.0}
         if self.network is None and not self.is_convolutional(layout):
-            choices |= {"hidden": (10,), "activation": "tanh", "noise": "per-column"}
+            choices |= {
+                "hidden": (10,),
+                "activation": "tanh",
+                "noise": "per-column",
+                "gated": False,
+            }
         return self._settled(**choices).settle(layout, compact=True)
 
     @property
@@ -95,21 +139,38 @@ class BNN(NetworkRecipe):
         tables = (m for m in layers if isinstance(m, nn.Embedding | nn.EmbeddingBag))
         return max((table.num_embeddings for table in tables), default=0)
 
+    def _gates(self, layout: Layout, compact: bool = False) -> bool:
+        table = len(layout.inputs or ()) == 1 and self.network is None
+        if self.gated is True and not table:
+            raise DataError("gated=True needs a table. Leave it out for images.")
+        return (
+            table and self.hidden == "auto" and not compact
+            if self.gated == "auto"
+            else bool(self.gated)
+        )
+
+    def usual_guide(self, layout: Layout) -> str:
+        return "dropout" if self._gates(layout) and self.hidden != () else self.guide
+
+    @property
+    def shapes_outcomes(self) -> bool:
+        return self.gated is True or (self.gated == "auto" and self.hidden == "auto")
+
     def is_convolutional(self, layout: Layout) -> bool:
         return self.network is None and self._convolves(len(layout.inputs or ()) == 3, usually=True)
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         if self.network is not None:
-            return self._settle_on(self.network, layout)
-        images = self.is_convolutional(layout)
+            return replace(self._settle_on(self.network, layout), gated=False)
+        images, gated = self.is_convolutional(layout), self._gates(layout, compact)
         bins = self.bins
         if isinstance(bins, str):
-            most = min(8, layout.rows // 40, 256 // max(1, len(layout.continuous)))
-            bins = most if self.hidden == "auto" and most > 1 and not compact else 0
-        return replace(self, bins=int(bins) if layout.continuous else 0)._settled(
-            hidden=(128,) if images else (16, 16) if compact else (50, 50),
+            most = min(16, layout.rows // 20, 512 // max(1, len(layout.continuous)))
+            bins = most if gated and most > 1 else 0
+        return replace(self, bins=int(bins) if layout.continuous else 0, gated=gated)._settled(
+            hidden=(128,) if images else (16, 16) if compact else (64, 64) if gated else (50, 50),
             convolutional=images,
-            activation="relu",
+            activation="silu" if gated else "relu",
             noise="per-column" if self.hidden == () else "input-dependent",
         )
 
@@ -142,6 +203,10 @@ class BNN(NetworkRecipe):
             network = Adopted(module, example, None, False)
         else:
             sizes = [example[0].numel(), *hidden, likelihood.width]
+            if self.gated is True:
+                features = Features(sizes[0], layout.continuous, int(self.bins))
+                network = Gated(features, sizes[0], sizes[1:], self.activation)
+                return GatedModel(layout, self._priors(network, False), network, likelihood)
             if self.bins:
                 network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
             else:

@@ -53,7 +53,9 @@ class Likelihood(nn.Module):
         self, f: Tensor, compute: Callable[[Family, list[int], Tensor], Tensor]
     ) -> Tensor:
         """Join a result (..., columns) from each block, in the row's own order."""
-        results = [compute(*part).to(f.dtype) for part in self.parts(f)]
+        return self.in_order([compute(*part).to(f.dtype) for part in self.parts(f)])
+
+    def in_order(self, results: list[Tensor]) -> Tensor:
         return results[0] if len(results) == 1 else torch.cat(results, -1)[..., self._restore]
 
     def _filled(self, y: Tensor, family: Family, group: list[int]) -> tuple[Tensor, Tensor]:
@@ -89,6 +91,13 @@ class Likelihood(nn.Module):
         for family, group in zip(self.families, self.groups, strict=True):
             family.start_from(self.select(y, group))
 
+    def baseline(self, y: Tensor) -> Tensor:
+        """(2, width): see `Family.baseline`."""
+        blocks = zip(self.families, self.groups, strict=True)
+        return torch.cat(
+            [torch.stack(f.baseline(self.select(y, g))).flatten(1) for f, g in blocks], 1
+        )
+
     @property
     def adjustable(self) -> Tensor:
         """Which columns recalibration may change."""
@@ -100,7 +109,7 @@ class Likelihood(nn.Module):
         """Set each adjustable column's correction. Gradients pass through to the arguments."""
         for family, group in zip(self.families, self.groups, strict=True):
             if family.adjustable:
-                family.widen, family.extra = widen[group], extra[group]
+                family.widen, family.extra = widen[..., group], extra[..., group]
 
     def forward(self, f: Tensor) -> "Row":
         if self.can_balance and self.training:

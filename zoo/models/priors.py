@@ -30,6 +30,9 @@ class Weight:
     input_axis: int | None = None
     reads_inputs: bool = False
     centre: Callable[[], Tensor] | None = None
+    prior: Callable[[], dist.Distribution] | None = None
+    """Its own, if it is no weight in the usual sense."""
+    stratified: bool = False
 
 
 class Priors(nn.Module):
@@ -70,14 +73,15 @@ class Priors(nn.Module):
             if str(index) in self.log_factors:
                 deviation = deviation * self.log_factors[str(index)].exp()
             centre = site.centre() if site.centre else torch.zeros_like(self.scale)
-            prior = PRIORS[self._kind](centre, deviation).expand(site.shape)
+            prior = site.prior() if site.prior else PRIORS[self._kind](centre, deviation)
             weights[site.name] = pyro.sample(
                 site.name,
-                prior.to_event(),
+                prior.expand(site.shape).to_event(),
                 infer={
                     "init": partial(self._start, site),
                     "input_axis": site.input_axis,
                     "reads_inputs": site.reads_inputs,
+                    "stratified": site.stratified,
                 },
             )
         return weights

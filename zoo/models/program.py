@@ -114,6 +114,11 @@ class Program(PyroModule):
         return Sites(shapes, total, spans, sum(sizes.values()), top)
 
     @property
+    def usual_draws(self) -> int:
+        """Each draw of a latent model is run on many latents for each row."""
+        return 8 if self.sites.latent else 200 if self.vectorised else 32
+
+    @property
     def noise_size(self) -> int:
         return self.sites.latent
 

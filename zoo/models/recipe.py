@@ -68,6 +68,11 @@ class Recipe:
         return False
 
     @property
+    def shapes_outcomes(self) -> bool:
+        """Whether outcomes that are numbers get the flexible likelihood, unless one is named."""
+        return False
+
+    @property
     def locations(self) -> Any:
         """Rows of inputs, in the user's form, that are an option of the model."""
         return None
@@ -85,6 +90,9 @@ class Recipe:
     def keeps_units(self) -> bool:
         """Whether the model expects the user's units, so that nothing may be standardised."""
         return False
+
+    def usual_guide(self, layout: Layout) -> str:
+        return self.guide
 
     def streams(self, rows: int) -> bool:
         """Whether it can train on this many rows without holding them all."""
@@ -113,8 +121,8 @@ class Recipe:
         noise = self.noise
         if not isinstance(noise, str) and set(layout.families) <= {*CLASSES, *COUNTS}:
             raise DataError(f"noise does not apply to {layout.families[0]} outcomes. Leave it out.")
-        if not isinstance(noise, str) and "warped" in layout.families:
-            raise DataError("A warped likelihood learns its noise. Leave `noise` out.")
+        if not isinstance(noise, str) and (own := {"warped", "flexible"} & {*layout.families}):
+            raise DataError(f"A {own.pop()} likelihood learns its noise. Leave `noise` out.")
         fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
         return Likelihood(layout.families, layout.classes, fixed)
 

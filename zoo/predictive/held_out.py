@@ -17,10 +17,10 @@ HeldOutPredictions = dict[str, np.ndarray]
 """What the checks need to know, in the model's units, with an entry for each row.
 
 Always `log_density`, and perhaps `train_log_density`, of some training rows. If the fit `predicts`,
-also `y` and `log_ratio`; for numbers `pit`, `mean` and `std`; and for classes `probs{column}`.
+also `y` and `log_ratio`; for numbers `pit`, `mean`, `std` and `crps`; for classes `probs{column}`.
 """
 
-_DRAWS, _STRANGERS = 48, 16
+_DRAWS, _STRANGERS, _SAMPLES = 48, 16, 128
 
 
 def predicts(layout: Layout) -> bool:
@@ -38,11 +38,11 @@ def shuffled(rows: Batch, most: int) -> Batch:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most]]
 
 
-def quick_posterior(members: Sequence[Member]) -> PosteriorPredictive:
+def quick_posterior(members: Sequence[Member], most: int = _DRAWS) -> PosteriorPredictive:
     """Few enough draws to score after every stage."""
     model, latent = members[0].model, members[0].model.sites.latent
     draws = _DRAWS if model.vectorised and not latent else 4 if latent else 8
-    count = None if members[0].is_certain else max(draws, len(members))
+    count = None if members[0].is_certain else max(min(draws, most), len(members))
     return PosteriorPredictive(members, count, samples=16)
 
 
@@ -53,12 +53,23 @@ def _log_ratio(mixture: Mixture, y: Tensor) -> Tensor:
     return scores[0] - scores.logsumexp(0) + math.log(len(scores))
 
 
+def _crps(samples: Tensor, y: Tensor) -> Tensor:
+    """E|Y − y| − E|Y − Y′|/2, without bias, from samples along the first axis."""
+    count = len(samples)
+    weights = (2 * torch.arange(count) + 1 - count).to(samples) / (count * (count - 1))
+    return (samples - y).abs().mean(0) - torch.tensordot(weights, samples.sort(0).values, 1)
+
+
 def gather(
-    members: Sequence[Member], rows: Batch, trained_on: Batch | None = None
+    members: Sequence[Member],
+    rows: Batch,
+    trained_on: Batch | None = None,
+    most: int = 10_000,
+    draws: int = _DRAWS,
 ) -> HeldOutPredictions:
     """What these rows show about these members."""
-    model, posterior = members[0].model, quick_posterior(members)
-    rows, classes = shuffled(rows, 10_000 if predicts(model.layout) else 500), model.layout.classes
+    model, posterior = members[0].model, quick_posterior(members, draws)
+    rows, classes = shuffled(rows, most if predicts(model.layout) else 500), model.layout.classes
     parts = []
     if trained_on is not None:
         parts.append({"train_log_density": posterior.log_prob(spread_out(trained_on, 500))})
@@ -77,6 +88,7 @@ def gather(
                     "mean": mean,
                     "std": (epistemic_var + noise).sqrt(),
                 }
+                part["crps"] = _crps(mixture.sample(torch.arange(_SAMPLES) % posterior.draws), own)
             labelled = np.flatnonzero(classes).tolist()
             parts.append(part | {f"probs{i}": mixture.class_probs(i).mean(0) for i in labelled})
     return joined([{name: v.cpu().numpy() for name, v in part.items()} for part in parts])

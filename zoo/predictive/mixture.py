@@ -8,6 +8,7 @@ from itertools import pairwise
 from typing import Any
 
 import torch
+from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 
 from zoo.models.families import Family
@@ -16,9 +17,9 @@ from zoo.models.likelihood import Likelihood
 
 @dataclass(frozen=True)
 class Mixture:
-    """Each part is a member's likelihood and its outputs (draws, rows, latent samples, width).
+    """Each part is a likelihood and its outputs (draws, rows, latent samples, width).
 
-    Each member's `log_ratio`, (draws, rows, samples) or zero, reweights latents from an encoder.
+    Each part's `log_ratio`, (draws, rows, samples) or zero, reweights latents from an encoder.
     Results are in the model's units.
     """
 
@@ -28,14 +29,22 @@ class Mixture:
     def _each(self, compute: Callable[[Likelihood, Tensor], Tensor]) -> Tensor:
         return torch.cat([compute(likelihood, f) for likelihood, f in self.parts])
 
+    def _gathered(self, moment: str) -> Tensor:
+        """(draws, rows, samples, columns)."""
+        return torch.cat(
+            [
+                self.parts[0][0].in_order([getattr(cells, moment).float() for _, _, cells in own])
+                for own in self._cells
+            ]
+        )
+
     def functions(self) -> Tensor:
         """Each draw's expected outcome: (draws, rows, columns)."""
-        return self._each(lambda likelihood, f: likelihood(f).mean.mean(2))
+        return self._gathered("mean").mean(2)
 
     def moments(self) -> Tensor:
         """The mean, the epistemic variance and the aleatoric variance: (3, rows, columns)."""
-        means = self._each(lambda likelihood, f: likelihood(f).mean)
-        noise = self._each(lambda likelihood, f: likelihood(f).variance).mean((0, 2))
+        means, noise = self._gathered("mean"), self._gathered("variance").mean((0, 2))
         functions = means.mean(2, keepdim=True)
         # Measured from the first draw, so that equal draws have a variance of exactly zero.
         offsets = (functions - functions[:1]).squeeze(2)
@@ -68,19 +77,27 @@ class Mixture:
 
     @cached_property
     def _cells(self) -> list[list[tuple[Family, list[int], Any]]]:
-        """Each member's distributions, which a search along the CDF uses many times over."""
+        """Each part's distributions, which a search along the CDF uses many times over."""
         return [
             [(family, group, family(own)) for family, group, own in likelihood.parts(f)]
             for likelihood, f in self.parts
         ]
 
+    def _step(self, y: Tensor, sides: bool = True) -> tuple[Tensor, Tensor]:
+        """P(Y < y) and P(Y ≤ y), for y of shape (rows, columns). NaN for classes."""
+        total = y.new_zeros(2, *y.shape)
+        for family, group, cells in (block for blocks in self._cells for block in blocks):
+            at = y[:, None, group]
+            upper, lower = family.cdf(cells, at), family.below(cells, at) if sides else None
+            upper = upper.sum(0).mean(1)
+            total[:, :, group] += torch.stack(
+                [upper if lower is None else lower.sum(0).mean(1), upper]
+            )
+        lower, upper = total / sum(len(f) for _, f in self.parts)
+        return lower, upper
+
     def cdf(self, y: Tensor) -> Tensor:
-        """P(Y ≤ y) for y of shape (rows, columns). NaN for classes."""
-        total = torch.zeros_like(y)
-        for blocks in self._cells:
-            for family, group, cells in blocks:
-                total[:, group] += family.cdf(cells, y[:, None, group]).sum(0).mean(1)
-        return total / sum(len(f) for _, f in self.parts)
+        return self._step(y, sides=False)[1]
 
     @cached_property
     def _discrete(self) -> Tensor:
@@ -89,12 +106,6 @@ class Mixture:
             f[0, :, 0], lambda family, _, own: torch.full_like(own[..., 0], family.discrete)
         )
         return flags.bool()
-
-    def _step(self, y: Tensor) -> tuple[Tensor, Tensor]:
-        """P(Y < y) and P(Y ≤ y)."""
-        upper = self.cdf(y)
-        lower = self.cdf(y - 1) if self._discrete.any() else upper
-        return torch.where(self._discrete, lower, upper), upper
 
     def pit(self, y: Tensor) -> Tensor:
         """The CDF at y, randomised within a count's step so that a right model gives uniforms."""
@@ -108,14 +119,27 @@ class Mixture:
 
     @cached_property
     def _axis(self) -> tuple[Tensor, Tensor]:
-        means = self._each(lambda likelihood, f: likelihood(f).mean).movedim(2, 0).flatten(0, 1)
-        spread = self._each(lambda likelihood, f: likelihood(f).variance).amin((0, 2)).sqrt()
+        means = self._gathered("mean").movedim(2, 0).flatten(0, 1)
+        spread = self._gathered("variance").amin((0, 2)).sqrt()
         return means.median(0).values, spread.clamp(1e-30, 1e30)
 
     def _along(self, u: Tensor | float) -> Tensor:
         """Points on an axis that is linear in the bulk and logarithmic in the tails."""
         centre, spread = self._axis
         return centre + spread * torch.as_tensor(u).sinh()
+
+    def quantiles(self, levels: Sequence[float]) -> Tensor:
+        """(levels, rows, columns), by a family's own search where it has one."""
+        (likelihood, f), blocks = self.parts[0], self._cells[0]
+        if all(family.quantiles for family, _, _ in blocks):
+            result = f.new_empty(len(levels), f.shape[1], likelihood.columns)
+        else:
+            result = torch.stack([self.quantile(level) for level in levels])
+        for at, (family, group, _) in enumerate(blocks):
+            if family.quantiles:
+                parts = [own[at][2] for own in self._cells]
+                result[..., group] = family.quantiles(parts, f.new_tensor(levels))
+        return result
 
     def quantile(self, level: float) -> Tensor:
         """The least y with P(Y ≤ y) ≥ level, by bisection."""
@@ -128,6 +152,11 @@ class Mixture:
 
     def crps(self, y: Tensor) -> Tensor:
         """∫ (F(t) − 1[t ≥ y])² dt by the midpoint rule, with the cell that holds y split."""
+        if all(family.quantiles for family, _, _ in self._cells[0]):  # twice the pinball loss
+            nodes, weights = (y.new_tensor(own) / 2 for own in leggauss(48))
+            levels = (nodes + 0.5)[:, None, None]
+            errors = y - self.quantiles(levels.flatten().tolist())
+            return 2 * torch.tensordot(weights, errors * (levels - (errors < 0).to(y)), 1)
         edges = [self._along(u) for u in torch.linspace(-2.2, 2.2, 81).sinh().mul(2).tolist()]
         # A count's CDF is constant between whole numbers.
         edges = [torch.where(self._discrete, edge.round(), edge) for edge in edges]

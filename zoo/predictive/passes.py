@@ -25,11 +25,13 @@ def each_draw(weights: Weights) -> Iterator[Weights]:
 
 def over_draws(function: Function, weights: Weights, *arguments: Any, at_once: bool) -> Tensor:
     """A model that branches on its tensors cannot be vectorised, and takes the draws in turn."""
-    if at_once:
+    # What all draws share is passed once, so whatever depends only on that is worked out once.
+    shared = {name: value[0] for name, value in weights.items() if not value.stride(0)}
+    varying = {name: value for name, value in weights.items() if name not in shared}
+    if at_once and varying:
         with suppress(RuntimeError):
-            return torch.vmap(lambda own: function(own, *arguments), randomness="different")(
-                weights
-            )
+            run = torch.vmap(lambda own: function(shared | own, *arguments), randomness="different")
+            return run(varying)
     results = [function(own, *arguments) for own in each_draw(weights)]
     return torch.stack(results) if len(results) > 1 else results[0][None]
 
@@ -47,9 +49,10 @@ def outputs(
     model, apply = member.model, as_predicted(member, function)
     draws = len(next(iter(weights.values())))
     # Passes are never narrow, since each has costs of its own, such as factorising a kernel.
-    widest = max(32, *(shape[0] for shape in model.sites.shapes.values() if shape), 1)
-    size = min(len(rows), max(128, _ACTIVATIONS // max(widest, rows.x[0].numel())))
-    group = max(1, _ACTIVATIONS // (size * widest)) if model.vectorised else 1
+    widest = max([32, *(shape[0] for shape in model.sites.shapes.values() if len(shape) > 1)])
+    sharing = min(draws, 8) if not all(value.stride(0) for value in weights.values()) else 1
+    size = min(len(rows), max(128, _ACTIVATIONS // max(sharing * widest, rows.x[0].numel())))
+    group = max(sharing, _ACTIVATIONS // (size * widest)) if model.vectorised else 1
     spans = [slice(start, start + size) for start in range(0, len(rows), size)]
     chunks = [(rows[span], *(values[span] for values in per_row)) for span in spans]
     result = None

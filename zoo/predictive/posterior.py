@@ -1,7 +1,8 @@
 """Predicting with whole draws of the weights, the same ones for every row."""
 
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any
 
 import torch
 from pyro.nn import PyroModule
@@ -13,7 +14,8 @@ from zoo.models.handlers import traced
 from zoo.models.likelihood import Likelihood
 from zoo.predictive.marginal import MarginalMixture
 from zoo.predictive.mixture import Mixture
-from zoo.predictive.passes import each_draw, outputs
+from zoo.predictive.new_labels import has_new_labels, picks, with_picks
+from zoo.predictive.passes import Function, each_draw, outputs
 from zoo.runtime.isolation import isolated, seed_of
 from zoo.training.member import Member
 
@@ -21,6 +23,8 @@ _OUTPUTS = 1 << 21
 """Network outputs held at once."""
 _WEIGHTS = 1 << 24
 """Drawn weights held at once. Beyond that, they are drawn again from their seeds."""
+_FEW_ROWS = 32
+"""Up to here a pass costs more than its arithmetic, so all members share one."""
 
 
 class PosteriorPredictive:
@@ -43,9 +47,7 @@ class PosteriorPredictive:
         if mean_weights or (draws is None and members[0].is_certain):
             draws = len(members)
         elif draws is None:
-            # Each draw of a latent model is run on many latents for each row.
-            each = 8 if model.sites.latent else 200 if model.vectorised else 32
-            draws = -(-each // len(members)) * len(members)
+            draws = -(-model.usual_draws // len(members)) * len(members)
         generator = torch.Generator().manual_seed(seed_of(seed))
         self.layout, self.device = model.layout, model.device
         self.members, self.draws = members[:draws], draws
@@ -60,6 +62,33 @@ class PosteriorPredictive:
             seeds = torch.randint(2**62, (len(blocks),), generator=generator).tolist()
             self._plan.append([(len(block), own) for block, own in zip(blocks, seeds, strict=True)])
         self._kept: dict[int, Weights] | None = {} if draws * model.sites.size <= _WEIGHTS else None
+
+    @cached_property
+    def _alike(self) -> bool:
+        """Whether the members differ only in their weights."""
+        first, *others = (own.model.state_dict().values() for own in self.members)
+        plain = not self.members[0].model.sites.latent
+        return plain and all(all(map(torch.equal, first, own)) for own in others)
+
+    @cached_property
+    def _pooled(self) -> Weights | None:
+        """All the draws, if the first member can run them all."""
+        first = self.members[0]
+        own_paths = first.model.has_paths or first.shared.linearised_at() is not None
+        return self.weights() if self._alike and self._kept is not None and not own_paths else None
+
+    @cached_property
+    def _picks(self) -> Tensor:
+        return picks(self.layout.labels, self.draws, self._plan[0][0][1]).to(self.device)
+
+    def _run(self, index: int, function: Function, blocks: Iterable[Weights], *rows: Any) -> Tensor:
+        """The function for all of a member's draws."""
+        if self._mean_weights or not has_new_labels(self.layout.labels, rows[0]):
+            return torch.cat([outputs(self.members[index], function, own, *rows) for own in blocks])
+        own = self._picks[index :: len(self.members)].split([n for n, _ in self._plan[index]])
+        picked = (weights | {"labels": chosen} for weights, chosen in zip(blocks, own, strict=True))
+        run = with_picks(function, self.layout.labels)
+        return torch.cat([outputs(self.members[index], run, each, *rows) for each in picked])
 
     def _weights(self, index: int) -> Iterator[Weights]:
         member = self.members[index]
@@ -106,35 +135,39 @@ class PosteriorPredictive:
         return self._drawn(rows, encoded, noise)
 
     def _moments(self, index: int, rows: Batch) -> tuple[Likelihood, Tensor, Tensor]:
-        member, moments, nodes = self.members[index], [], []
+        member, blocks, nodes = self.members[index], [], []
         assert member.model.moments
         (run, size), width = member.model.moments(member.shared), member.model.likelihood.width
         for (count, seed), weights in zip(self._plan[index], self._weights(index), strict=True):
             normals = even_normals(count, size + width, torch.Generator().manual_seed(seed))
             inner, last = normals.to(self.device).split([size, width], 1)
             nodes.append(last)
-            with isolated(0), torch.no_grad():
-                noisy = weights | {"noise": inner}
-                moments.append(outputs(member, lambda w, own: run(w, own.x), noisy, rows))
+            blocks.append(weights | {"noise": inner})
+        with isolated(0), torch.no_grad():
+            moments = self._run(index, lambda weights, own: run(weights, own.x), blocks, rows)
         joined = torch.cat(nodes)
         if len(joined) > 1:
             joined = (joined - joined.mean(0)) / joined.std(0, correction=0)
-        return member.model.likelihood, torch.cat(moments), joined
+        return member.model.likelihood, moments, joined
 
     def _drawn(self, rows: Batch, encoded: bool, noise: Tensor | None) -> Mixture:
         parts, log_ratios = [], []
         noise = (self.noise if noise is None else noise).to(self.device, torch.float32)
         shape = len(rows), noise.shape[1]
         repeated = rows.unobserved().map(lambda own: own.repeat_interleave(shape[1], 0))
-        for index, member in enumerate(self.members):
+        few = len(rows) <= _FEW_ROWS and not has_new_labels(self.layout.labels, rows)
+        pooled = self._pooled if few else None
+        for index, member in enumerate(self.members[:1] if pooled else self.members):
             model, encoded = member.model, encoded and member.model.sites.latent > 0
             with isolated(0), torch.no_grad():
                 z, log_q = model.propose(rows, noise) if encoded else (noise.expand(*shape, -1), 0)
                 run, blocks = partial(_decoded, model, encoded), self._whole(index)
-                found = [outputs(member, run, own, repeated, z.flatten(0, 1)) for own in blocks]
-            f = (torch.cat(found) if len(found) > 1 else found[0]).unflatten(1, shape)
+                f = self._run(index, run, [pooled] if pooled else blocks, repeated, z.flatten(0, 1))
+            f = f.unflatten(1, shape)
             parts.append((model.likelihood, f[..., :-1] if encoded else f))
             log_ratios.append(f[..., -1] - log_q if encoded else f.new_zeros(()))
+        if self._alike:
+            return Mixture([(parts[0][0], torch.cat([f for _, f in parts]))], log_ratios[:1])
         return Mixture(parts, log_ratios)
 
     @torch.no_grad()

@@ -16,6 +16,7 @@ from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
 from zoo.models.adopted import outputs_of
 from zoo.models.families import CLASSES, family_of
+from zoo.models.families.knots import has_heaps
 from zoo.models.families.warping import looks_normal
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
@@ -73,6 +74,7 @@ def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
         continuous=continuous_columns(x),
         integer_inputs=not x.is_floating_point(),
         input_units=_input_units(schema.inputs),
+        labels=schema.inputs.label_features if isinstance(schema.inputs, Table) else (),
         locations=_locations(recipe, schema.inputs),
     )
     return TrainingData(schema, layout, replace(rows, y=values))
@@ -161,7 +163,8 @@ def _column_families(
         ):
             family = "bernoulli"
         if column.kind == "number" and by_pilot:
-            family = choose_likelihood(x.numpy(), values[:, at])
+            shaped = recipe.shapes_outcomes or has_heaps(values[:, at])
+            family = "flexible" if shaped else choose_likelihood(x.numpy(), values[:, at])
         elif by_shape and not column.classes and not looks_normal(values[:, at]):
             family = "warped"
         if not column.classes:

@@ -115,11 +115,10 @@ def mixed(members: Sequence[Member], data: Batch) -> Check:
     rows = shuffled(data, 25).x
     if rows.is_floating_point():
         rows = torch.cat([rows, (rows + rows.roll(1, 0)) / 2])
-    outputs = (
-        PosteriorPredictive(members, chain_draws(members)).mixture(Batch.of_inputs(rows)).parts
-    )
     fitted = []
-    for member, (likelihood, f) in zip(members, outputs, strict=True):
+    for member in members:
+        chain = PosteriorPredictive([member], chain_draws([member]))
+        ((likelihood, f),) = chain.mixture(Batch.of_inputs(rows)).parts
         # Logits are known only up to a constant.
         own = [
             piece.log_softmax(-1)

@@ -8,7 +8,7 @@ import numpy as np
 from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.diagnostics import Check, Diagnosis, checks, outcomes, tails
-from zoo.diagnostics.diagnosis import completed, inapplicable, skipped
+from zoo.diagnostics.diagnosis import FEWEST_ROWS, completed, inapplicable, skipped
 from zoo.diagnostics.shift import outline_of, shift
 from zoo.io.record import Record
 from zoo.predictive.held_out import HeldOutPredictions, gather, predicts, shuffled, spread_out
@@ -132,7 +132,7 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
         return [unjudged if seen else checks.generalisation(*densities)]
     y, numeric = predictions["y"], np.array(layout.classes) == 0
     errors = (predictions.get("mean", y) - y)[:, numeric]
-    calibration, predictive, normals = [], [], _plain_normals(record)
+    calibration, predictive, losses, normals = [], [], [], _plain_normals(record)
     if "pit" in predictions:
         calibration.append(checks.interval_calibration(predictions["pit"]))
     for column, classes in enumerate(layout.classes):
@@ -140,8 +140,10 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
             known = ~np.isnan(y[:, column])
             labelled = predictions[f"probs{column}"][known], y[known, column].astype(int)
             calibration.append(_about(record, column, checks.class_calibration(*labelled)))
+            losses.append(outcomes.relative_log_loss(*labelled))
             check = outcomes.class_shares(*labelled, seen)
         else:
+            losses.append(outcomes.relative_crps(predictions["crps"][:, column], y[:, column]))
             check = outcomes.residual_shape(predictions["pit"][:, column], seen)
             if check.passed and column in normals:
                 trained = record.summary.get(f"shape_scores{column}")
@@ -149,8 +151,9 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
         predictive.append(_about(record, column, check))
     worst = skipped("calibration", none) if seen else _worst(calibration)
     calibrated = bool(worst.passed and numeric.all())
+    signal = outcomes.signal(predictions["log_ratio"], errors, y[:, numeric], seen)
     return [
-        outcomes.signal(predictions["log_ratio"], errors, y[:, numeric], seen),
+        signal if seen or len(y) < FEWEST_ROWS else outcomes.beats_constant(signal, losses),
         unjudged if seen else outcomes.overfitting(*densities, len(numeric), calibrated),
         worst,
         _worst(predictive),

@@ -26,6 +26,9 @@ from zoo.runtime.ranks import is_first
 class Fit:
     """A trained model. `zoo.fit` and `zoo.load` make these."""
 
+    _usual: tuple[PosteriorPredictive, list[torch.Tensor], list[int]] | None = None
+    """The default draws, with the tensors that they came from and those tensors' versions."""
+
     def __init__(self, record: Record) -> None:
         self._record = record
 
@@ -70,7 +73,13 @@ class Fit:
         self, draws: int | None, seed: int | None, **options: Any
     ) -> PosteriorPredictive:
         require_count("draws", draws, optional=True)
-        return PosteriorPredictive(self._record.members, draws, seed, **options)
+        members = self._record.members
+        if draws is not None or seed != 0 or any(options.values()):
+            return PosteriorPredictive(members, draws, seed, **options)
+        if not self._usual or self._usual[2] != [own._version for own in self._usual[1]]:
+            tensors = [own for member in members for own in member.state_dict().values()]
+            self._usual = PosteriorPredictive(members), tensors, [own._version for own in tensors]
+        return self._usual[0]
 
     def _rows(self, data: Any, y: Any = None) -> Batch:
         """Encoded inputs and outcomes: of `data` where it has any outcome, or of training."""

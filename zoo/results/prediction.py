@@ -1,6 +1,6 @@
 """A predictive distribution for some rows, in the user's units and labels."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -19,6 +19,9 @@ from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.preparation.encoding import log_jacobian
 from zoo.runtime.isolation import isolated
+
+_KEPT_ROWS = 8
+"""For this many rows or fewer, the model is run once for all that is asked."""
 
 
 class Prediction:
@@ -45,7 +48,14 @@ class Prediction:
     def _over_rows(
         self, compute: Callable[[Mixture, Tensor], Tensor], **options: Any
     ) -> np.ndarray:
-        return self._posterior.over_rows(compute, self._rows, **options).cpu().numpy()
+        if len(self) > _KEPT_ROWS or options.get("per_row"):
+            return self._posterior.over_rows(compute, self._rows, **options).cpu().numpy()
+        with torch.no_grad():
+            return compute(self._mixture, self._rows.y).cpu().numpy()
+
+    @cached_property
+    def _mixture(self) -> Mixture:
+        return self._posterior.mixture(self._rows)
 
     def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:
         columns = [self._outcomes.columns[i] for i in self._numeric]
@@ -86,9 +96,17 @@ class Prediction:
         """The mixture's equal-tailed interval (low, high) that holds this much probability."""
         self._need(self._numeric)
         require("level", level, is_positive(level) and level < 1, "between 0 and 1, such as 0.9")
-        tails = ((1 - level) / 2, (1 + level) / 2)
-        ends = self._over_rows(lambda m, _: torch.stack([m.quantile(t) for t in tails]), axis=1)
-        return self._numbers(ends[0]), self._numbers(ends[1])
+        ends = self.quantile([(1 - level) / 2, (1 + level) / 2])
+        return ends[..., 0], ends[..., 1]
+
+    def quantile(self, q: float | Sequence[float]) -> np.ndarray:
+        """The mixture's quantile at one level, or with a last axis for a sequence of them."""
+        self._need(self._numeric)
+        levels = np.ravel(q).tolist()
+        valid = bool(levels) and np.ndim(q) < 2 and all(is_positive(v) and v < 1 for v in levels)
+        require("q", q, valid, "between 0 and 1, or a sequence of such levels")
+        found = self._numbers(self._over_rows(lambda m, _: m.quantiles(levels), axis=1))
+        return np.moveaxis(found, 0, -1) if np.ndim(q) else found[0]
 
     @property
     def functions(self) -> np.ndarray:

@@ -11,6 +11,7 @@ from zoo.compile.noise import Noise
 from zoo.contracts import Batch
 from zoo.training.member import Member
 from zoo.training.objective import Terms, terms
+from zoo.training.optimiser import groups_of
 
 
 class Gradient:
@@ -22,7 +23,7 @@ class Gradient:
 
     def __init__(self, member: Member, rows: Batch) -> None:
         self._member, self._parameters, self._rows = member, list(member.parameters()), rows
-        self.fields = len(rows.fields())
+        self.fields, self.groups = len(rows.fields()), groups_of(member)
         weights = [rows.y.new_ones(()), rows.y.new_ones(())]
         self._hyperparameters = [*weights, *member.hyperparameters().values()]
         with Noise() as noise:  # the only run with Pyro's validation

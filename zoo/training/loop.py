@@ -18,7 +18,8 @@ from zoo.training.gradient import Gradient, flatten, load
 from zoo.training.loaders import Loader, ScratchLoader
 from zoo.training.member import Member
 from zoo.training.objective import Terms
-from zoo.training.step import State, corrected, make_step
+from zoo.training.optimiser import State, corrected
+from zoo.training.step import make_step
 
 BLOCK = 100
 """Steps between looks at the loss."""
@@ -28,6 +29,7 @@ RETRIES = 3
 @dataclass(frozen=True, eq=False)
 class Snapshot:
     state: State
+    average: Tensor
     hyperparameters: dict[str, float]
 
 
@@ -83,6 +85,8 @@ class TrainingLoop:
         self.state = State.start(
             torch.stack([flatten(member) for member in members]).to(self.device)
         )
+        self.average, self.memory = self.state.parameters, 0.0
+        """What members are given: a running mean over about the share `memory` of the steps."""
         self.steps, self.slowdown = 0, 1.0
         self.warm_up = 1
         """Steps over which both KL weights rise from zero, so that no unit is pruned unused."""
@@ -100,7 +104,7 @@ class TrainingLoop:
             gradient = Gradient(traced, data[rows[0]])
             self._noise_sizes = [len(members) * size for size in gradient.noise_sizes]
             vectors = [data.y.new_full((size,), 0.5) for size in self._noise_sizes]
-            example = [*self.state, data.y.new_zeros(()), self._hyperparameter_values(), *vectors]
+            example = [*self.state, data.y.new_zeros(2), self._hyperparameter_values(), *vectors]
             example += [rows, *data.fields().values()]
             self._step = make_step(gradient, example, path, lambda: self.say("compiling"), exchange)
         self.path = self._step.path
@@ -129,7 +133,7 @@ class TrainingLoop:
             if self._bar is not None:
                 self._bar.update(done)
         for block in rates.split(BLOCK) if len(rates) else ():
-            self.state, reports = self._sound_block(block)
+            (self.state, self.average), reports = self._sound_block(block)
             self.steps += len(block)
             self._reports += (reports.mean(1).cpu(),)
             position = self._generator.get_state(), self.loader.tell()
@@ -147,15 +151,12 @@ class TrainingLoop:
         self._generator.set_state(mark.generator)
         self.loader.seek(mark.position)
 
-    def _sound_block(self, rates: Tensor) -> tuple[State, Tensor]:
+    def _sound_block(self, rates: Tensor) -> tuple[tuple[State, Tensor], Tensor]:
         """A block that diverges is retried at a lower rate."""
         before = self.slowdown
         for _ in range(RETRIES + 1):
             state, reports = self._block(rates * self.slowdown)
-            if (
-                state.parameters.isfinite().all()
-                and reports[..., 0].isfinite().float().mean() > 0.9
-            ):
+            if state[1].isfinite().all() and reports[..., 0].isfinite().float().mean() > 0.9:
                 break
             self.slowdown /= 2
         else:
@@ -171,7 +172,7 @@ class TrainingLoop:
             )
         return state, reports
 
-    def _block(self, rates: Tensor) -> tuple[State, Tensor]:
+    def _block(self, rates: Tensor) -> tuple[tuple[State, Tensor], Tensor]:
         count, generator = len(rates), self._generator
         batches = self.loader.take(count)
         numbers = self.steps + 1 + torch.arange(count)
@@ -186,36 +187,40 @@ class TrainingLoop:
         )
         run, constants, _ = self._step
         state: Sequence[Tensor] = self.state
-        reports = []
+        average, reports = self.average, []
         with isolated(self.next_seed() + self.ranks.rank):
             for batch, rate, own, vectors in zip(
                 batches, rates, hyperparameters, windows, strict=True
             ):
                 *state, report = run([*state, rate, own, *vectors, *batch, *constants])
                 reports.append(report)
+                span = self.memory * (self.steps + len(reports))
+                average = average.lerp(state[0], 1 / (1 + span)) if span else state[0]
         terms = Terms(*torch.stack(reports).unbind(-1))
-        return State(*state), torch.stack([terms.loss(*weights.unbind(-1)), *terms], -1)
+        return (State(*state), average), torch.stack([terms.loss(*weights.unbind(-1)), *terms], -1)
 
     def next_seed(self) -> int:
         return int(torch.randint(2**62, (), generator=self._generator))
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self.state, dict(self.hyperparameters))
+        return Snapshot(self.state, self.average, dict(self.hyperparameters))
 
     def restore(self, snapshot: Snapshot) -> None:
-        self.state, self.hyperparameters = snapshot.state, dict(snapshot.hyperparameters)
+        self.state, self.average = snapshot.state, snapshot.average
+        self.hyperparameters = dict(snapshot.hyperparameters)
 
-    def updated(self) -> Sequence[Member]:
+    def updated(self, refresh: bool = True) -> Sequence[Member]:
         """The members, brought up to date."""
         for member, parameters, own in zip(
-            self.members, self.state.parameters, self.loader.rows, strict=True
+            self.members, self.average, self.loader.rows, strict=True
         ):
             load(member, parameters)
             for name, buffer in member.hyperparameters().items():
                 buffer.fill_(self.hyperparameters[name])
-            with isolated(0), torch.no_grad():
-                rows = own[torch.randperm(len(own))[:1024]]
-                member.model.refresh(member.mean_weights, self.data[rows])
+            if refresh:
+                with isolated(0), torch.no_grad():
+                    rows = own[torch.randperm(len(own))[:1024]]
+                    member.model.refresh(member.mean_weights, self.data[rows])
         return self.members
 
     @property

@@ -1,7 +1,8 @@
-"""The whole training step for all members: batch selection, gradient, clipping and Adam."""
+"""The whole training step for all members: batch selection, gradient, clipping and the update."""
 
 import hashlib
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -10,51 +11,12 @@ from torch import Tensor
 
 from zoo.compile import backends, tracing
 from zoo.errors import notify
+from zoo.training import optimiser
 from zoo.training.gradient import Gradient
 from zoo.training.objective import Terms
+from zoo.training.optimiser import Group, State, update
 
-BETAS = (0.9, 0.99)
-CLIP = 3.0
-"""A gradient is clipped at this many times the recent norm, which needs no scale."""
 _REPORTED, _FIRST_FIELD = len(Terms._fields), 9
-
-
-class State(NamedTuple):
-    """Each field has a row per member."""
-
-    parameters: Tensor
-    momentum: Tensor
-    variance: Tensor
-    norm: Tensor
-
-    @classmethod
-    def start(cls, parameters: Tensor) -> "State":
-        zeros = torch.zeros_like(parameters)
-        return cls(parameters, zeros, zeros.clone(), parameters.new_zeros(len(parameters), 1))
-
-
-def corrected(rate: Tensor, count: Tensor) -> Tensor:
-    """The learning rate with Adam's bias correction for step number `count`, from 1."""
-    return rate * (1 - BETAS[1] ** count).sqrt() / (1 - BETAS[0] ** count)
-
-
-def _update(state: State, grad: Tensor, rate: Tensor) -> tuple[State, Tensor]:
-    """Adam (Kingma and Ba 2015). A member whose gradient is not finite takes it as zero.
-
-    Also gives which members' gradients were finite.
-    """
-    norm = grad.square().sum(1, keepdim=True).sqrt()
-    sound = norm.isfinite()
-    recent = torch.where(state.norm > 0, state.norm, norm)
-    clipped = torch.minimum(norm, CLIP * recent)
-    grad = torch.where(sound, grad * (clipped / (norm + 1e-30)), 0.0)
-    momentum = BETAS[0] * state.momentum + (1 - BETAS[0]) * grad
-    # The floor keeps a dead unit's moments out of the slow denormal range.
-    variance = BETAS[1] * state.variance + (1 - BETAS[1]) * grad.square() + 1e-20
-    momentum = torch.where(momentum.abs() < 1e-20, 0.0, momentum)
-    parameters = state.parameters - rate * momentum / variance.sqrt()
-    recent = torch.where(sound, 0.9 * recent + 0.1 * clipped, state.norm)
-    return State(parameters, momentum, variance, recent), sound
 
 
 def _grads(gradients: tracing.Function, fields: int, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -65,26 +27,26 @@ def _grads(gradients: tracing.Function, fields: int, inputs: Sequence[Tensor]) -
     return gradients([parameters, hyperparameters, *noise, *batch], inputs[_FIRST_FIELD + fields :])
 
 
-def _move(*inputs: Tensor) -> Sequence[Tensor]:
+def _move(groups: Sequence[Group], *inputs: Tensor) -> Sequence[Tensor]:
     """(*state, rate, report, grad) ↦ (*state, report)."""
     rate, report, grad = inputs[4:]
-    state, sound = _update(State(*inputs[:4]), grad, rate)
+    state, sound = update(groups, State(*inputs[:4]), grad, rate)
     return (*state, torch.where(sound, report, torch.nan))
 
 
-def _whole(gradients: tracing.Function, fields: int) -> tracing.Function:
+def _whole(gradients: tracing.Function, of: Gradient) -> tracing.Function:
     """Those inputs ↦ (*state, report)."""
-    return lambda *inputs: _move(*inputs[:5], *_grads(gradients, fields, inputs))
+    return lambda *inputs: _move(of.groups, *inputs[:5], *_grads(gradients, of.fields, inputs))
 
 
-def _before_exchange(gradients: tracing.Function, fields: int) -> tracing.Function:
+def _before_exchange(gradients: tracing.Function, of: Gradient) -> tracing.Function:
     """Those inputs ↦ each member's report and gradient in one row, to be sent at once."""
-    return lambda *inputs: [torch.cat(list(_grads(gradients, fields, inputs)), 1)]
+    return lambda *inputs: [torch.cat(list(_grads(gradients, of.fields, inputs)), 1)]
 
 
-def _after_exchange(*inputs: Tensor) -> Sequence[Tensor]:
+def _after_exchange(groups: Sequence[Group], *inputs: Tensor) -> Sequence[Tensor]:
     """(*state, rate, reports and grads) ↦ (*state, report)."""
-    return _move(*inputs[:5], inputs[5][:, :_REPORTED], inputs[5][:, _REPORTED:])
+    return _move(groups, *inputs[:5], inputs[5][:, :_REPORTED], inputs[5][:, _REPORTED:])
 
 
 def _in_turn(gradient: tracing.Function) -> tracing.Function:
@@ -122,7 +84,7 @@ def make_step(
     step in two.
     """
     body = _before_exchange if exchange else _whole
-    eager = body(_in_turn(gradient.eager), gradient.fields)
+    eager = body(_in_turn(gradient.eager), gradient)
     step = Step(lambda arguments: eager(*arguments), [], "eager")
     if path != "eager":
         try:
@@ -132,9 +94,8 @@ def make_step(
     if exchange is None:
         return step
     example = [*inputs[:5], torch.nn.functional.pad(inputs[0], (_REPORTED, 0))]
-    finish = runner(
-        "update", lambda: tracing.record(_after_exchange, example), example, step.path, on_compile
-    )[0]
+    build = partial(tracing.record, partial(_after_exchange, gradient.groups), example)
+    finish = runner(f"update{gradient.groups}", build, example, step.path, on_compile)[0]
 
     def run(arguments: list[Tensor]) -> Sequence[Tensor]:
         kept = arguments[:5]
@@ -146,7 +107,7 @@ def make_step(
 
 
 def _from_trace(
-    body: Callable[[tracing.Function, int], tracing.Function],
+    body: Callable[[tracing.Function, Gradient], tracing.Function],
     gradient: Gradient,
     inputs: list[Tensor],
     path: str,
@@ -159,11 +120,11 @@ def _from_trace(
     def build() -> torch.fx.GraphModule:
         members = _at_once if len(inputs[0]) > 1 else _in_turn
         try:
-            return tracing.record(body(members(gradient.replay(graph)), gradient.fields), inputs)
+            return tracing.record(body(members(gradient.replay(graph)), gradient), inputs)
         except RuntimeError as error:
             raise tracing.TraceError(str(error).splitlines()[0]) from error
 
-    key = graph.fingerprint() + body.__name__
+    key = f"{graph.fingerprint()}{body.__name__}{gradient.groups}"
     data = tuple(range(_FIRST_FIELD, _FIRST_FIELD + gradient.fields))
     run, path = runner(key, build, inputs, path, on_compile, any_length=data)
     return Step(run, constants, path)
@@ -181,7 +142,9 @@ def runner(
     if path == "compiled" and not backends.has_compiler():
         notify(backends.NO_COMPILER)
     elif path == "compiled":
-        key += hashlib.sha256(Path(__file__).read_bytes()).hexdigest()
+        key += hashlib.sha256(
+            b"".join(Path(own).read_bytes() for own in (__file__, optimiser.__file__))
+        ).hexdigest()
         try:
             run = backends.compiled(
                 key, build, inputs, any_length=any_length, on_compile=on_compile

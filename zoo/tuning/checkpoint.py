@@ -21,7 +21,7 @@ from zoo.runtime.files import replacing
 from zoo.runtime.ranks import Ranks
 from zoo.training.identity import differences
 from zoo.training.loop import ResumePoint, Snapshot, TrainingLoop
-from zoo.training.step import State
+from zoo.training.optimiser import State
 from zoo.tuning.recalibration import Correction
 
 LEAST_WAIT = 2.0
@@ -81,7 +81,8 @@ class Checkpoint:
         def snapshot(name: str) -> Snapshot:
             if name not in stored["hyperparameters"]:
                 return run.snapshot()
-            return Snapshot(State(*part(name, run.device)), stored["hyperparameters"][name])
+            *state, average = part(name, run.device)
+            return Snapshot(State(*state), average, stored["hyperparameters"][name])
 
         generator, reports, *position = part("position")
         progress = stored["steps"], stored["slowdown"], generator, position, (reports,)
@@ -117,7 +118,9 @@ class Checkpoint:
         trials = [trial[1:] for trial in self._trials if trial[0] < mark.steps]
         snapshots = {f"state{at}": trial[0]() for at, trial in enumerate(trials)}
         kept = {k: v for k, v in (snapshots | {"state": mark.snapshot}).items() if v is not None}
-        parts: dict[str, Any] = {name: snapshot.state for name, snapshot in kept.items()}
+        parts: dict[str, Any] = {
+            name: (*snapshot.state, snapshot.average) for name, snapshot in kept.items()
+        }
         parts |= {f"trial{at}": (scores, *fix) for at, (_, fix, scores) in enumerate(trials)}
         parts["position"] = (mark.generator, torch.cat(mark.reports), *mark.position)
         description = {

@@ -24,6 +24,7 @@ UNTUNED_KL_WEIGHT, UNTUNED_PRIOR_SCALE = 0.2, 3.0
 MOST_KL_PER_LABEL = 4.0
 """The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
 
+FOLDS, SHORT_RUN_DROP_RATE = 8, 0.2
 FEWEST_ROWS_TO_HOLD_OUT = 30
 FEWEST_STEPS_TO_TUNE = 500
 FEWEST_STEPS_TO_COMPILE = 5000
@@ -83,6 +84,8 @@ class Options:
             return usual
         shapes = list(model.sites.shapes.values())
         cheap = spec.choice.entry.parameters(shapes) <= min(2 * weights, 200_000)
+        if model.defaults().stops_early:
+            return FOLDS if cheap else 1
         return 4 if cheap and _is_deep(model) and model.vectorised and not model.sites.latent else 1
 
     def rows_per_step(self, model: Model) -> int:
@@ -94,6 +97,8 @@ class Options:
         first = members[0]
         rows, model = spec.layout.rows, first.model
         defaults = model.defaults()
+        if defaults.stops_early:
+            return self._short_run(spec, members)
         held_out = self._held_out(rows) if defaults.holds_out or self.validation != "auto" else 0
         epoch = rows / self.rows_per_step(model)
         if defaults.stage:
@@ -124,6 +129,24 @@ class Options:
         steps = None if self.steps is None else int(self.steps)
         lr = float(self.lr or defaults.lr)
         return Plan(start, ladders, int(stage), steps, lr, held_out, defaults.doublings)
+
+    def _short_run(self, spec: MemberSpec, members: Sequence[Member]) -> Plan:
+        defaults, rows, choice = members[0].model.defaults(), spec.layout.rows, spec.choice
+        assert defaults.stage and defaults.kl_weights
+        held_out, start = self._held_out(rows), {}
+        if self.validation == "auto":
+            held_out = min(held_out, -(-rows // FOLDS), 4000 // len(members))
+        if "p" in members[0].hyperparameters() and "p" not in choice.options:
+            start["p"] = SHORT_RUN_DROP_RATE
+        if choice.entry.has_density and self.kl_weight == "auto":
+            start["kl_weight"] = defaults.kl_weights[0]
+        relaxed = tuple(start)
+        if not choice.entry.has_density and spec.recipe.open_prior:
+            start["prior_scale"] = defaults.kl_weights[0] ** -0.5  # the same pull on the weights
+        if not isinstance(self.kl_weight, str):
+            start["kl_weight"] = float(self.kl_weight)
+        steps, lr = self.steps and int(self.steps), float(self.lr or defaults.lr)
+        return Plan(start, [], defaults.stage, steps, lr, held_out, 0, True, relaxed)
 
     def _held_out(self, rows: int) -> int:
         if isinstance(self.validation, str):

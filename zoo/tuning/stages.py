@@ -17,9 +17,10 @@ import torch
 from torch import Tensor
 
 from zoo.errors import TrainingError
-from zoo.predictive.held_out import HeldOutPredictions
+from zoo.predictive.held_out import HeldOutPredictions, shuffled
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
+from zoo.tuning.folds import hold_out
 from zoo.tuning.recalibration import (
     Correction,
     Fold,
@@ -53,6 +54,9 @@ class Plan:
     """Rows in each fold."""
     doublings: int
     """The most stages after the first, each twice as long as the last."""
+    stops_early: bool = False
+    relaxed: tuple[str, ...] = ()
+    """The regularisers that a short run weakens as it explains more."""
 
     @property
     def rungs(self) -> int:
@@ -60,7 +64,9 @@ class Plan:
 
     @property
     def usual_steps(self) -> int:
-        return self.steps or self.stage * (self.rungs + 6) // 2
+        return self.steps or (
+            self.stage // 2 if self.stops_early else self.stage * (self.rungs + 6) // 2
+        )
 
 
 class Result(NamedTuple):
@@ -87,24 +93,24 @@ class Tuner:
         self._noise: Tensor | None = None
         self.last_gain: tuple[float, float] | None = None
         rows, members = len(run.data), len(run.members)
-        order = torch.randperm(rows, generator=torch.Generator().manual_seed(run.next_seed()))
-        # What is scored should be a mixture: of all members, or of two where rows are scarce.
-        wanted = 1 if plan.held_out >= _ENOUGH_ROWS else max(1, members // 2)
-        count = min(wanted, rows // plan.held_out) if plan.held_out else 0
-        self.folds, training = [], [order] * members
-        for index in range(count):
-            start, end = index * plan.held_out, (index + 1) * plan.held_out
-            own = order[start:end]
-            self.folds.append(Fold(run.members[index::count], run.data[own]))
-            for member in range(index, members, count):
-                training[member] = torch.cat([order[:start], order[end:]])
+        count = self.fold_count() if plan.held_out else 0
+        cuts = hold_out(run.data, plan.held_out, count, run.next_seed()) if count else []
+        self.folds = [Fold(run.members[at::count], run.data[cut[1]]) for at, cut in enumerate(cuts)]
+        training = [cuts[at % count][0] if cuts else torch.arange(rows) for at in range(members)]
         run.loader.train_on(training)
-        self.first_rows, self._share = training[0], run.loader.counts[0] / run.loader.total
+        self.trained_on = shuffled(run.data[training[0][:: 1 + rows // 20_000]], 2000)
+        self._share = run.loader.counts[0] / run.loader.total
 
-    def stage(self, steps: int, name: str) -> Trial:
+    def fold_count(self) -> int:
+        """What is scored should be a mixture: of all members, or of two where rows are scarce."""
+        held_out, run = self.plan.held_out, self.run
+        wanted = 1 if held_out >= _ENOUGH_ROWS else max(1, len(run.members) // 2)
+        return min(wanted, len(run.data) // held_out)
+
+    def stage(self, steps: int, name: str, rates: Tensor | None = None) -> Trial:
         run = self.run
         run.say(name)
-        run.advance(_rates(self.plan.lr, steps))
+        run.advance(_rates(self.plan.lr, steps) if rates is None else rates)
         trial = self._recalled.pop(0) if self._recalled else self.score(steps)
         if self._checkpoint:
             self._checkpoint.remember(trial, run.steps)
@@ -161,9 +167,9 @@ class Tuner:
         if not self.folds:
             return Result(None, best.correction, self.last_gain)
         run.updated()
-        strength, rows = self._share / len(self.folds) ** 0.5, self.first_rows[:2000]
+        strength = self._share / len(self.folds) ** 0.5
         correction = narrowed(self.folds, best.correction, strength)
-        predictions = cross_fitted(self.folds, run.data[rows])
+        predictions = cross_fitted(self.folds, self.trained_on)
         if correction.changes_anything:
             self._noise = noise_of(self.folds, correction)
         return Result(predictions, correction, self.last_gain)
@@ -184,7 +190,7 @@ class Tuner:
             # With no new rows to learn, a lower rate only has to quieten the optimiser's noise.
             run.say("finishing")
             run.advance(_rates(plan.lr, last) if self.folds else _rates(plan.lr / 4, 2 * last))
-        _refuse_blow_up(run.history["loss"])
+        refuse_blow_up(run.history["loss"])
         self.save()
         run.updated()
         if self._noise is None:
@@ -241,7 +247,7 @@ def train(
     return result or tuner.salvage()
 
 
-def _refuse_blow_up(loss: Sequence[float]) -> None:
+def refuse_blow_up(loss: Sequence[float]) -> None:
     start, end = loss[0], float(torch.as_tensor(loss[-20:]).nanmedian())
     if not end < start + 100 * (1 + abs(start)):
         raise TrainingError(

@@ -1,6 +1,6 @@
 """One column: what training saw of it, and its values as numbers and back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import numpy as np
@@ -14,6 +14,8 @@ from zoo.errors import DataError
 Kind = Literal["number", "date", "category"]
 UNSEEN = -1.0
 MAX_CLASSES = 10_000
+WILD = 30
+"""A cell is wild this many times the width of its column's middle 90% beyond that middle."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +39,7 @@ class Column:
     resolution: str = "us"
     zone: str | None = None
     cycles: tuple[float, ...] = ()
+    limits: tuple[float, ...] = ()  # As an input, it is clipped to these, since it had wild cells.
 
     @classmethod
     def of(cls, series: pd.Series, kind: Kind, standardize: bool, lenient: bool) -> "Column":
@@ -80,6 +83,24 @@ class Column:
                 own["decimals"] = next(exact, 0)
         own |= {"gaps": bool(missing.any()), "lenient": lenient}
         return cls(name, kind, low=low, high=high, mean=mean, **own)
+
+    def tamed(self, series: pd.Series, standardize: bool) -> "Column":
+        """As an input whose scale no wild cell sets. Those count as just beyond the other cells."""
+        if self.kind != "number" or not standardize:
+            return self
+        values = self.values(series)
+        distinct = np.unique(values[:: 1 + len(values) // 100_000])
+        distinct = distinct[~np.isnan(distinct)]
+        low, high = np.quantile(distinct, [0.05, 0.95], method="nearest")
+        least, most = low - WILD * (high - low), high + WILD * (high - low)
+        if least <= self.low and self.high <= most:
+            return self
+        tame = values[(values >= least) & (values <= most)]
+        limits = float(tame.min() - np.ptp(tame) / 2), float(tame.max() + np.ptp(tame) / 2)
+        clipped = Column.of(pd.Series(values.clip(*limits)), "number", True, False)
+        return replace(
+            self, shift=clipped.shift, scale=clipped.scale, mean=clipped.mean, limits=limits
+        )
 
     def values(self, series: pd.Series) -> np.ndarray:
         """float64 in the user's units: NaN for a gap, `UNSEEN` for a label that is no class."""

@@ -15,6 +15,7 @@ from zoo.data.reading.sources import Data, is_images, is_numeric, named, native
 from zoo.data.spelling import find, fold, require
 from zoo.errors import DataError, notify
 
+FAR = 3  # A value is far at this many times the training range beyond it.
 _BLOCK = 1 << 16  # Cells handled at once, so that float64 intermediates stay in cache.
 
 
@@ -39,6 +40,17 @@ class Table:
         widths = ((len(c.classes) or 1) + 2 * len(c.cycles) + c.gaps for c in self.columns)
         return (sum(widths),)
 
+    @property
+    def label_features(self) -> tuple[tuple[int, ...], ...]:
+        """For each category, the features that stand for its classes and its gap."""
+        start = sum(column.kind != "category" for column in self.columns)
+        flag, found = self.feature_shape[0] - sum(column.gaps for column in self.columns), []
+        for column in self.columns:
+            if column.classes:
+                found.append((*range(start, start + len(column.classes)), *[flag] * column.gaps))
+            start, flag = start + len(column.classes), flag + column.gaps
+        return tuple(found)
+
     def rescaled(self, position: int, shift: float, scale: float) -> "Table":
         columns = list(self.columns)
         columns[position] = replace(columns[position], shift=float(shift), scale=float(scale))
@@ -52,7 +64,7 @@ class Table:
         return len(self._select(data))
 
     def index(self, data: Any) -> pd.Index:
-        rows = self._select(data)
+        rows = data if isinstance(data, pd.DataFrame) else self._select(data)
         if isinstance(rows, pd.DataFrame) and rows.index.name != LINE:
             return rows.index
         return pd.RangeIndex(len(rows))
@@ -82,10 +94,17 @@ class Table:
         flagged = self._field("gaps")
         shift, scale, mean = (self._field(name)[numbers] for name in ("shift", "scale", "mean"))
         out = np.empty((len(matrix), *self.feature_shape), np.float32)
-        holed = np.zeros(len(numbered), bool)
+        low, high = (self._field(name)[numbers] for name in ("low", "high"))
+        least, most = _pairs(
+            [self.columns[at].limits or (-np.inf, np.inf) for at in numbers], float
+        )
+        reach = np.where(high > low, FAR * (high - low), np.inf)
+        holed, far = np.zeros(len(numbered), bool), np.zeros(len(numbers), bool)
         with np.errstate(over="ignore"):
             for rows, block in _blocks(matrix):
                 gaps, plain = np.isnan(block), block[:, numbers]
+                far |= ((plain < low - reach) | (plain > high + reach)).any(axis=0)
+                plain = plain.clip(least, most)
                 if gaps.any():
                     holed |= gaps.any(axis=0)
                     plain = np.where(gaps[:, numbers], mean, plain)
@@ -94,10 +113,16 @@ class Table:
                 parts = [(plain - shift) / scale, block[:, hot] == codes, waves, gaps[:, flagged]]
                 np.concatenate(parts, axis=1, out=out[rows])
         self._check_size(out, [self.columns[at].name for at in numbers])
+        if far.any():
+            names = [self.columns[numbers[at]].name for at in np.flatnonzero(far)]
+            notify(
+                f"In {listing(names)}, some rows lie far outside the training range, so their "
+                "answers are guesses. Check the units."
+            )
         if fresh := [self.columns[at].name for at in np.flatnonzero(holed & ~flagged)]:
             notify(
                 f"{listing(fresh)} had no gaps in training but has some here. A number is taken "
-                "to be average and a category to be none of those known."
+                "to be average, and a category gets the spread of the known ones."
             )
         return out
 
@@ -148,6 +173,8 @@ class Table:
             else:
                 data = data.to_numpy()
         if isinstance(data, pd.DataFrame):
+            if data.columns.tolist() == names:
+                return data
             data = named(data, "x")
             given = list(data.columns)
             if self._unnamed and len(given) in layouts and not any(find(names, given)):
@@ -169,6 +196,10 @@ class Table:
     def _matrix(self, data: Any, strict: bool) -> np.ndarray:
         """(N, K) in the user's units, which may be the user's own array."""
         rows = self._select(data)
+        if isinstance(rows, pd.DataFrame) and rows.size < _BLOCK:  # Each column costs 50 µs.
+            plain = all(isinstance(own, np.dtype) and own.kind in "iuf" for own in rows.dtypes)
+            if plain and self._needs_no_conversion(array := rows.to_numpy(float)):
+                return array
         if isinstance(rows, np.ndarray):
             if is_numeric(rows) and self._needs_no_conversion(rows):
                 return rows
@@ -180,9 +211,7 @@ class Table:
                 found = f"{cell(series, unseen)}, which training never saw"
                 if strict:
                     raise DataError(f"{found}. Use one of {listing(column.classes)}.")
-                notify(
-                    f"{found}. Such rows ({unseen.sum()}) count as none of the known categories."
-                )
+                notify(f"{found}. Such rows ({unseen.sum()}) get the spread of the known ones.")
         return matrix
 
     def _needs_no_conversion(self, array: np.ndarray) -> bool:
@@ -203,6 +232,6 @@ def _blocks(matrix: np.ndarray) -> Iterator[tuple[slice, np.ndarray]]:
         yield rows, matrix[rows].astype(float, copy=False)
 
 
-def _pairs(pairs: list[tuple[int, float]]) -> tuple[np.ndarray, np.ndarray]:
+def _pairs(pairs: list[tuple[Any, ...]], first: type = int) -> tuple[np.ndarray, np.ndarray]:
     positions, values = np.array(pairs, dtype=float).reshape(-1, 2).T
-    return positions.astype(int), values
+    return positions.astype(first), values

@@ -3,6 +3,7 @@
 from zoo.models.families.base import Family, Noise
 from zoo.models.families.continuous import LogNormal, Normal, StudentT
 from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+from zoo.models.families.flexible import Flexible
 from zoo.models.families.warped import Warped
 
 __all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal", "family_of"]
@@ -16,6 +17,7 @@ FAMILIES: dict[str, type[Family]] = {
     "negative-binomial": NegativeBinomial,
     "bernoulli": Bernoulli,
     "categorical": Categorical,
+    "flexible": Flexible,
 }
 CLASSES = ("bernoulli", "categorical")
 COUNTS = ("poisson", "negative-binomial")

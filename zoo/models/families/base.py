@@ -18,6 +18,7 @@ class Family(nn.Module):
     discrete = adjustable = False
     filler = 0.0
     expects = "numbers"
+    quantiles: Any = None
     widen: Tensor
     extra: Tensor
 
@@ -34,6 +35,10 @@ class Family(nn.Module):
     def unit(values: np.ndarray) -> float | None:
         return None
 
+    @property
+    def heaps(self) -> Tensor:
+        return torch.zeros_like(self.widen, dtype=torch.bool)
+
     def start_from(self, y: Tensor) -> None:
         pass
 
@@ -46,6 +51,12 @@ class Family(nn.Module):
         outside = self.rules_out(y) | y.isnan()
         return torch.where(outside, y > self.filler, cells.cdf(y.masked_fill(outside, self.filler)))
 
+    def below(self, cells: Any, y: Tensor) -> Tensor | None:
+        return self.cdf(cells, y - 1) if self.discrete else None
+
+    def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return y.new_zeros(y.shape[1], self.width), y.new_ones(y.shape[1], self.width)
+
     def balanced(self, f: Tensor, balance: Tensor) -> Tensor:
         """The outputs of a training batch, with the same values but a reweighted gradient."""
         return f
@@ -57,3 +68,9 @@ class Family(nn.Module):
 def by_scipy(function: Callable[..., Any], *arguments: Tensor) -> Tensor:
     result = function(*(argument.detach().cpu().numpy() for argument in arguments))
     return torch.as_tensor(result, device=arguments[0].device)
+
+
+def bent(values: Tensor, limit: float) -> Tensor:
+    """Logarithmic beyond ±limit: an exponential stays finite, and draws still differ."""
+    inner = values.clamp(-limit, limit)
+    return inner + (values - inner).asinh()

@@ -9,7 +9,7 @@ import torch
 from scipy import special
 from torch import Tensor, nn
 
-from zoo.models.families.base import Family, Noise, by_scipy
+from zoo.models.families.base import Family, Noise, bent, by_scipy
 
 
 def _spread(y: Tensor) -> Tensor:
@@ -50,6 +50,12 @@ class Normal(Family):
             self.log_noise.data[:] = (0.5 * spread).log()
             rounding = _rounding(y) if len(self.floor) > 1 else _rounding(y).min()
             self.floor[:] = rounding.clamp(min=1e-3 * spread)
+
+    def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        (outputs, units), values = super().baseline(y), self.features(y)
+        outputs[:, 0], units[:, 0] = values.nanmean(0), _spread(values)
+        outputs[:, 1:] = math.log(2)  # the noise starts at half the spread
+        return outputs, units
 
     def scale(self, f: Tensor) -> Tensor:
         log_noise: Tensor = self.log_noise
@@ -125,7 +131,9 @@ class LogNormal(Normal):
 
     def forward(self, f: Tensor) -> dist.Distribution:
         scale = self.scale(f) * (self.spread if self.learned else (-self.centre).exp())
-        return dist.LogNormal(self.centre + self.spread * f[..., 0], scale, validate_args=False)
+        return dist.LogNormal(
+            self.centre + bent(self.spread * f[..., 0], 15), scale.clamp(max=4), validate_args=False
+        )
 
     @staticmethod
     def cdf(cells: Any, y: Tensor) -> Tensor:

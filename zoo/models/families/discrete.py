@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from scipy import special
 from torch import Tensor, nn
 
-from zoo.models.families.base import Family, Noise, by_scipy
+from zoo.models.families.base import Family, Noise, bent, by_scipy
 
 
 class _Whole(Family):
@@ -42,7 +42,7 @@ class Poisson(_Whole):
 
     def log_rate(self, f: Tensor) -> Tensor:
         # Doubles, because the terms of a large count's log probability nearly cancel.
-        return (self.centre + f[..., 0].clamp(-20, 20)).double()
+        return (self.centre + bent(f[..., 0], 20)).double()
 
     def forward(self, f: Tensor) -> dist.Distribution:
         return dist.Poisson(self.log_rate(f).exp(), validate_args=False)
@@ -80,6 +80,12 @@ class _Classes(Family):
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return y.new_full(cells.batch_shape, torch.nan)
 
+    def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        codes = torch.arange(max(2, self.width), device=y.device)
+        logits = torch.stack([(y == code).sum(0) + 1.0 for code in codes], 1).log()
+        outputs = logits.diff(dim=1) if self.width == 1 else logits - logits.mean(1, keepdim=True)
+        return outputs, torch.ones_like(outputs)
+
 
 class Bernoulli(_Classes):
     """y ~ Bernoulli(sigmoid f). Recalibration divides f by `widen`."""
@@ -94,7 +100,7 @@ class Bernoulli(_Classes):
         return dist.Bernoulli(logits=f[..., 0] / self.widen, validate_args=False)
 
     def log_probs(self, f: Tensor) -> Tensor:
-        return F.logsigmoid(torch.cat([-f, f], -1) / self.widen[:, None])
+        return F.logsigmoid(torch.cat([-f, f], -1) / self.widen[..., None])
 
 
 class Categorical(_Whole, _Classes):
@@ -105,7 +111,7 @@ class Categorical(_Whole, _Classes):
         self.width = classes
 
     def forward(self, f: Tensor) -> dist.Distribution:
-        return dist.Categorical(logits=f / self.widen[:, None], validate_args=False)
+        return dist.Categorical(logits=f / self.widen[..., None], validate_args=False)
 
     def log_probs(self, f: Tensor) -> Tensor:
         return self(f).logits

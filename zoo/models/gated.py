@@ -1,0 +1,149 @@
+"""The default network for tables."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import pyro.distributions as dist
+import torch
+from torch import Tensor, nn
+
+import guides
+from zoo.contracts import Weights
+from zoo.models.networks import Dense
+from zoo.models.priors import Weight
+
+_GATE_COST = 1.5e-4
+"""The nats a row that an open gate must earn."""
+_MOST_REACH = 3.0
+_MOST_WHITENED = 512
+
+
+class Features(nn.Module):
+    """Each number as a softly clipped, whitened score and as ramps between its quantiles.
+
+    Ramps make thresholds and skewed inputs as easy as lines (Gorishniy et al. 2022). Beyond its
+    training range, a column's features go on along their chord, times that column's `reach`.
+    """
+
+    bounds: Tensor
+    robust: Tensor
+    whiten: Tensor
+    start: Tensor
+    slope: Tensor
+    centre: Tensor
+    span: Tensor
+
+    def __init__(self, inputs: int, continuous: Sequence[int], bins: int) -> None:
+        super().__init__()
+        numbers, others = len(continuous), sorted({*range(inputs)} - {*continuous})
+        self.size, self._numbers = inputs + bins * numbers, numbers
+        self._order = [*continuous, *others]
+        self.register_buffer("bounds", torch.tensor([[-1.0], [1.0]]).repeat(1, numbers))
+        self.register_buffer("robust", torch.ones(3, numbers))
+        self.register_buffer("whiten", torch.eye(numbers * (numbers <= _MOST_WHITENED)))
+        self.register_buffer("start", torch.zeros(bins, numbers))
+        self.register_buffer("slope", torch.zeros(bins, numbers))
+        self.register_buffer("centre", torch.zeros(self.size))
+        self.register_buffer("span", torch.ones(len(others)))
+
+    def _split(self, x: Tensor) -> Sequence[Tensor]:
+        in_order = self._order == list(range(len(self._order)))
+        return (x if in_order else x[:, self._order]).tensor_split([self._numbers], 1)
+
+    def _scores(self, values: Tensor) -> Tensor:
+        return (3 * ((values - self.robust[0]) / self.robust[1]).asinh()).clamp(-6, 6)
+
+    def start_from(self, x: Tensor) -> None:
+        whole, others = self._split(x)
+        self.span[:] = (span := others.amax(0) - others.amin(0)).where(span > 0, 1.0)
+        x = x[:: 1 + len(x) // 20_000]
+        if self._numbers:
+            self.bounds[:] = torch.stack(whole.aminmax(dim=0))
+            values = torch.cat([self._split(x)[0], self.bounds]).sort(0).values
+            low, middle, high = values[[round(q * (len(values) - 1)) for q in (0.05, 0.5, 0.95)]]
+            usual = (values - middle).abs().where(values != middle, torch.nan).nanmedian(0).values
+            self.robust[0], self.robust[1] = (
+                middle,
+                3 * ((high - low) / 3.3).where(high > low, usual),
+            )
+            self.robust[2] = self._scores(self.bounds).diff(dim=0)[0]
+            self._start_ramps(values)
+        if len(self.whiten):
+            scores = self._scores(values).double()
+            sizes, axes = torch.linalg.eigh(scores.T.corrcoef().view_as(self.whiten))
+            self.whiten[:] = (
+                axes * (sizes.clamp(min=0) + 0.01).rsqrt() @ axes.T / scores.std(0)[:, None]
+            )
+        self.centre += self(x, x.new_zeros(())).mean(0)
+
+    def _start_ramps(self, values: Tensor) -> None:
+        """No value counts for more than one bin, so that a heap does not use the ramps up."""
+        bins = len(self.start)
+        for at, column in enumerate(values.T if bins else ()):
+            distinct, counts = column.unique_consecutive(return_counts=True)
+            total = counts.clamp(max=max(1, len(column) // bins)).cumsum(0)
+            knots = distinct[torch.searchsorted(total, torch.arange(bins + 1) * total[-1] // bins)]
+            widths = knots.diff()
+            self.start[:, at], self.slope[:, at] = knots[:-1], (2 / widths).where(widths > 0, 0.0)
+
+    def forward(self, x: Tensor, reach: Tensor) -> Tensor:
+        (given, others), (low, high) = self._split(x), self.bounds
+        values = given.clamp(low, high)
+        beyond = reach * (4 * ((given - values) / (4 * (high - low))).asinh())
+        scores = self._scores(values) + beyond * self.robust[2]
+        ramps = ((values[:, None] - self.start) * self.slope).clamp(0, 2)
+        ramps = ramps + beyond[:, None] * (2 * self.slope.sign())
+        scores = scores @ self.whiten if len(self.whiten) else scores
+        return torch.cat([scores, others / self.span, ramps.flatten(1)], 1) - self.centre
+
+
+class Gated(Dense):
+    """h = gates ∘ features(x);  f = b + u ∘ (perceptron(h) + W h), with no ramps in the line W h.
+
+    Gates have an exponential prior, which shuts those of useless inputs. No training row says how
+    far a trend goes on, so each column's `reach` keeps the spread of its uniform prior. b and u are
+    the likelihood's baseline.
+    """
+
+    learning_rate, takes_samples = 0.005, False
+    baseline: Tensor
+    gate_rate: Tensor
+
+    def __init__(
+        self, features: Features, inputs: int, sizes: Sequence[int], activation: str
+    ) -> None:
+        super().__init__([features.size, *sizes], activation)
+        self.features, self._inputs, numbers = features, inputs, features.start.shape[1]
+        self.register_buffer("baseline", torch.tensor([[0.0], [1.0]]).repeat(1, sizes[-1]))
+        self.register_buffer("gate_rate", torch.ones(()))
+        first, *rest = self.sites
+        line, gates, reach = (sizes[-1], inputs), (features.size,), (max(1, numbers),)
+        self.sites = [
+            replace(first, init=lambda: 0.3 * first.init()),
+            *(replace(site, stratified=True) for site in rest),
+            Weight("linear.weight", line, partial(torch.zeros, line), inputs, 1, True),
+            Weight("gates", gates, partial(torch.ones, gates), prior=self._gate_prior),
+            Weight("reach", reach, partial(_some_reach, reach), prior=self._reach_prior),
+        ]
+
+    def _gate_prior(self) -> dist.Distribution:
+        return dist.Exponential(self.gate_rate)
+
+    def _reach_prior(self) -> dist.Distribution:
+        return dist.Uniform(torch.zeros_like(self.gate_rate), _MOST_REACH)
+
+    def start_from(self, x: Tensor, rows: int = 0) -> None:
+        self.features.start_from(x)
+        self.gate_rate.fill_(_GATE_COST * (rows or len(x)))
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        h = weights["gates"] * self.features(x, weights["reach"])
+        f = super().forward(weights, h) + guides.linear(
+            h[:, : self._inputs], weights["linear.weight"]
+        )
+        return self.baseline[0] + self.baseline[1] * f
+
+
+def _some_reach(shape: tuple[int, ...]) -> Tensor:
+    return _MOST_REACH * torch.rand(shape).clamp(0.01, 0.99)

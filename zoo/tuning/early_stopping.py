@@ -1,0 +1,105 @@
+"""One short run: each member holds out another fold, and all stop when those stop improving."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from zoo.predictive.held_out import gather, joined
+from zoo.runtime.isolation import isolated
+from zoo.tuning.checkpoint import Trial
+from zoo.tuning.recalibration import Correction
+from zoo.tuning.stages import Result, Tuner, refuse_blow_up
+
+_MEMORY, _WARM_UP = 0.1, 10
+_LEAST_GAIN, _TIE = 0.001, 0.015
+"""In nats a row. Of weights that score alike, later ones make the better mixture."""
+_PER_STEP = 1e-5
+"""A longer run must gain more, since each further gain costs more steps."""
+_UNSCORED_STEPS = 200
+_FEWEST_TO_JUDGE = 100
+_DIAGNOSED_ROWS = 2000
+
+
+class EarlyStopper(Tuner):
+    """The running mean of the weights is scored, at the best temperature near the last one."""
+
+    def fold_count(self) -> int:
+        return len(self.run.members)
+
+    def score(self, steps: int) -> Trial:
+        run, none = self.run, Correction.none(self.run.data.y[0])
+        if not self.folds:
+            return Trial(run.snapshot(), none, torch.zeros(1))
+        tried = self._temperature * torch.tensor([1 / 1.1, 1, 1.1])[:, None, None]
+        tried = torch.where(run.members[0].model.likelihood.adjustable, tried, 1.0)
+        run.updated(refresh=False)
+        # Ranks that rounded differently could stop at different steps.
+        scores, best = run.ranks.first(lambda: self._scores(tried)).max(0)
+        found = none._replace(widen=tried[:, 0].gather(0, best[None])[0])
+        return Trial(run.snapshot(), found, scores.sum()[None])
+
+    def _scores(self, temperatures: Tensor) -> Tensor:
+        """The mean log density of the held-out rows: (temperatures, columns)."""
+        total, none = torch.zeros_like(temperatures[:, 0]), Correction.none(temperatures[0, 0])
+        with isolated(0), torch.no_grad():
+            for (member,), rows in self.folds:
+                model, weights = member.model, {k: v[0] for k, v in member.mean_weights().items()}
+                quick: Any = model.outputs
+                f, *_, scale = (quick(weights, rows.x), 1) if quick else model.decode(weights, rows)
+                model.likelihood.recalibrate(temperatures, none.extra)
+                cells = model.likelihood.cell_log_prob(f.expand(3, -1, -1), rows.y)
+                total += (cells.nan_to_num(-1e6).mT * scale).sum(-1)
+                none.apply([member])
+        return total / sum(len(rows) for _, rows in self.folds)
+
+    def complete(self) -> Result:
+        run, plan = self.run, self.plan
+        run.hyperparameters |= plan.start
+        run.memory, self._temperature = _MEMORY, torch.ones(run.data.y.shape[1])
+        most = plan.steps or (plan.stage if self.folds else _UNSCORED_STEPS)
+        self._kept = self.score(0)
+        first = best = gained = self._kept.score
+        gained_at, bests = 0, {0: best}
+        while run.steps < most:
+            # As the outcomes' unexplained spread falls, noise in training must fall with it.
+            left = math.exp((first - best) / run.data.y.shape[1]) if self._has_numbers else 1.0
+            run.hyperparameters |= {name: plan.start[name] * left for name in plan.relaxed}
+            numbers = run.steps + 1 + torch.arange(min(max(10, run.steps // 10), most - run.steps))
+            rates = plan.lr * math.sqrt(left) * (numbers / _WARM_UP).clamp(max=1)
+            trial = self.stage(len(rates), "training", rates)
+            self._temperature, best = trial.correction.widen, max(best, trial.score)
+            bests[run.steps] = best
+            if trial.score >= best - _TIE:
+                self._kept = trial
+            if best > gained + max(_LEAST_GAIN, _PER_STEP * run.steps):
+                gained, gained_at = best, run.steps
+            if self.folds and not plan.steps and run.steps - gained_at >= max(40, gained_at // 2):
+                break
+        if self.folds and (not plan.steps or run.steps >= _FEWEST_TO_JUDGE):
+            self.last_gain = best - max(v for at, v in bests.items() if at <= 0.8 * run.steps), 0.0
+        refuse_blow_up(run.history["loss"])
+        self.save()
+        return self.assess(self._kept)
+
+    @property
+    def _has_numbers(self) -> bool:
+        return not all(self.run.members[0].model.layout.classes)
+
+    def assess(self, best: Trial) -> Result:
+        """Each member is judged alone. A mixture has their disagreement too, and needs less."""
+        self.run.restore(best.snapshot)
+        members, most = self.run.updated(), _DIAGNOSED_ROWS // max(1, len(self.folds))
+        best.correction.apply(members)
+        parts = [
+            gather(own, rows, self.trained_on if own[0] is members[0] else None, most, draws=8)
+            for own, rows in self.folds
+        ]
+        widen = best.correction.widen ** (0.5 if len(members) > 1 else 1)
+        return Result(joined(parts) or None, best.correction._replace(widen=widen), self.last_gain)
+
+    def salvage(self) -> Result:
+        assert self.run.mark is not None
+        self.run.return_to(self.run.mark)
+        return self.assess(self._kept)._replace(interrupted=True)
