@@ -1,7 +1,10 @@
 """Isolation between fits, and refusals."""
 
 import copy
+import multiprocessing
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
@@ -15,6 +18,8 @@ from pyro.infer import autoguide
 import guides
 import zoo
 from tests.problems import brief, curved, line
+from zoo.models.bnn import BNNModel
+from zoo.runtime.isolation import isolated
 
 X, Y = curved(60)
 
@@ -32,12 +37,45 @@ def test_fits_share_nothing_with_each_other_or_the_user(guide):
     assert (first.predict(X).mean == before).all() and (second.predict(X).mean == theirs).all()
 
 
+def test_the_ratios_of_k_hat_come_from_a_few_runs_of_the_model(monkeypatch):
+    runs, forward = [], BNNModel.forward
+    monkeypatch.setattr(BNNModel, "forward", lambda *given: runs.append(1) or forward(*given))
+    result = brief(zoo.BNN(hidden=(4,)), "mean-field", X, Y, steps=1)
+    assert len(result._record.summary["log_ratios"]) == 4000 and len(runs) < 50
+
+
 def test_threads_give_the_answers_of_one_thread():
     def answer(seed):
         return brief(zoo.BNN(hidden=(4,)), "dropout", X, Y, seed=seed, steps=10).predict(X).std
 
     with ThreadPoolExecutor(3) as pool:
         np.testing.assert_array_equal(list(pool.map(answer, range(3))), [*map(answer, range(3))])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_child_forked_while_another_thread_predicts_can_predict(monkeypatch):
+    result, inside = brief(zoo.BNN(hidden=(4,)), "map", X, Y, steps=2), threading.Event()
+    slow = result.predict(X)
+
+    def linger(*_, **__):
+        with isolated(0):
+            inside.set()
+            time.sleep(0.3)
+        resume.wait()
+        return np.zeros((3, len(X), 1))
+
+    monkeypatch.setattr(slow, "_over_rows", linger)
+    child = multiprocessing.get_context("fork").Process(target=lambda: result.predict(X).mean)
+    resume, thread = threading.Event(), threading.Thread(target=lambda: slow.mean)
+    thread.start()
+    inside.wait()
+    child.start()
+    resume.set()
+    child.join(30)
+    status = child.exitcode
+    child.kill()
+    thread.join()
+    assert status == 0
 
 
 def test_threads_may_ask_the_same_fits_while_another_trains():

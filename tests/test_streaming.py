@@ -188,3 +188,10 @@ def test_too_little_scratch_space_is_named(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=100))
     with pytest.raises(zoo.DataError, match="ZOO_CACHE"):
         brief(zoo.VAE(), "auto", mapped(curved(ROWS)[0], tmp_path))
+
+
+def test_an_unusable_cache_folder_is_named(tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("ZOO_CACHE", str(tmp_path / "file" / "cache"))
+    with pytest.raises(zoo.DataError, match="writable folder in ZOO_CACHE"):
+        brief(zoo.VAE(), "auto", mapped(curved(ROWS)[0], tmp_path))

@@ -56,7 +56,8 @@ def test_a_step_does_not_depend_on_later_ones(fitted, new):
 
 
 def test_doubt_grows_beyond_the_controls_seen(fitted):
-    usual, far = (fitted.simulate(np.full(30, level)).epistemic_std[-1] for level in (0.5, 20))
+    with pytest.warns(zoo.Notice, match="'u', some rows lie far outside"):
+        usual, far = (fitted.simulate(np.full(30, u)).epistemic_std[-1] for u in (0.5, 20))
     assert far > 5 * usual
 
 

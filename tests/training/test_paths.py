@@ -12,7 +12,7 @@ import guides
 import zoo
 from guides.catalogue import Choice
 from tests.problems import animals, curved, fit
-from zoo.compile import backends, noise
+from zoo.compile import backends, noise, tracing
 from zoo.preparation import columns
 from zoo.runtime.isolation import isolated
 from zoo.training.gradient import Gradient, flatten
@@ -128,3 +128,17 @@ def test_a_seed_fixes_the_fit_and_leaves_the_user_s_generator_alone():
     a, b, c = (fit(zoo.BNN(), "dropout", x, y, steps=20, seed=s).predict(x).mean for s in (1, 1, 2))
     assert (a == b).all() and (a != c).all()
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_a_recorded_write_in_place_reaches_every_view_of_its_tensor():
+    def function(x):
+        alone, shared = 2 * x, 3 * x
+        view = shared[:2]
+        alone.add_(1)
+        shared.mul_(alone)
+        return alone, view + 0, shared
+
+    graph = tracing.trace(function, [torch.zeros(4)])
+    x = torch.arange(4.0)
+    for module in (graph.module, tracing.without_mutation(graph, [x])):
+        torch.testing.assert_close(tuple(module(x, *graph.constants)), function(x))

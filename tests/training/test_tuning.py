@@ -18,7 +18,7 @@ from zoo.tuning.stages import Plan
 def test_default_intervals_on_a_line_cover_and_widen_away_from_the_data():
     result = fit(zoo.BNN(), "auto", *line(500))
     assert 0.85 <= result.evaluate(*line(2000, seed=1))["coverage_90"] <= 0.95
-    assert result.settings["likelihood"] == "normal"
+    assert result.settings["likelihood"] == "flexible"
     assert "auto" not in result.settings.values()
     beyond = result.predict([0.0, 3.0, 10.0])
     assert beyond.epistemic_std[2] > 10 * beyond.epistemic_std[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import cached_property, partial
+from functools import partial
 from itertools import accumulate
 from typing import Any
 
@@ -17,6 +17,7 @@ from zoo.contracts import OUTCOME, ROWS, Batch, Decoded, Layout, Sites, Training
 from zoo.errors import DataError
 from zoo.models.handlers import Given, is_per_row, row_of, scale_of, traced
 from zoo.models.likelihood import Likelihood
+from zoo.runtime.lazy import cached_property
 
 _PROGRAMS = ("__call__", "forward", "global_model", "local_guide")
 

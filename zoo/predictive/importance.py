@@ -42,6 +42,7 @@ def log_ratios(member: Member, rows: Batch, kl_weight: float, draws: int) -> Ten
         return fit / kl_weight + prior
 
     with isolated(0), pyro.validation_enabled(False):
+        traced(model, rows[:2])  # Pyro's store takes no new parameter inside vmap.
         with pyro.plate("draws", draws, dim=DRAWS_AXIS):
             q = traced(_KeepingNoise()(member.shared.sample_globals), member.example())
         log_q = sum(

@@ -3,7 +3,6 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
 import pyro.distributions as dist
@@ -13,6 +12,7 @@ from torch import Tensor
 from zoo.models.families import Family, Normal
 from zoo.models.likelihood import Likelihood
 from zoo.predictive.mixture import Mixture
+from zoo.runtime.lazy import cached_property
 
 
 class _Convolved(Family):

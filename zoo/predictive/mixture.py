@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -13,6 +12,7 @@ from torch import Tensor
 
 from zoo.models.families import Family
 from zoo.models.likelihood import Likelihood
+from zoo.runtime.lazy import cached_property
 
 
 @dataclass(frozen=True)

@@ -1,7 +1,7 @@
 """Predicting with whole draws of the weights, the same ones for every row."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from zoo.predictive.mixture import Mixture
 from zoo.predictive.new_labels import has_new_labels, picks, with_picks
 from zoo.predictive.passes import Function, each_draw, outputs
 from zoo.runtime.isolation import isolated, seed_of
+from zoo.runtime.lazy import cached_property
 from zoo.training.member import Member
 
 _OUTPUTS = 1 << 21

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.preparation.encoding import log_jacobian
 from zoo.runtime.isolation import isolated
+from zoo.runtime.lazy import cached_property
 
 _KEPT_ROWS = 8
 """For this many rows or fewer, the model is run once for all that is asked."""

@@ -1,5 +1,6 @@
 """Running Pyro code without touching anyone else's."""
 
+import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,6 +13,10 @@ from zoo.options import require
 
 # Pyro's handler stack, its parameter store and torch's generator belong to the whole process.
 _LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit another thread's half-done work.
+    os.register_at_fork(
+        before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+    )
 
 
 def seed_of(seed: int | None) -> int:

@@ -16,7 +16,7 @@ _BLOCK = 512
 
 def add_curvature(member: Member, data: Batch, kl_weight: float) -> None:
     with torch.no_grad():
-        priors = traced(member.model, member.example())
+        priors = traced(member.model, data[:2])
     member.shared.set_curvature(partial(_fisher, member.model, data, kl_weight), priors)
 
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.distributions import constraints
 
 from zoo.models.families.base import Family, Noise
 from zoo.models.families.knots import FAR, KNOTS, knots_of
+from zoo.runtime.lazy import cached_property
 
 _START = ((-0.3, 0.0, 0.3), (-0.9, -1.4, -0.9), (0.0, 0.0, 0.0))
 """Each component's location, log scale and logit where the outputs are zero."""

@@ -1,7 +1,6 @@
 """A family for numbers of any shape: skewed, multi-modal, heaped on some values, or counts."""
 
 import math
-from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
@@ -14,6 +13,7 @@ from torch.distributions import constraints
 from zoo.models.families.base import Noise
 from zoo.models.families.continuous import Normal
 from zoo.models.families.warping import KNOTS, warp_of
+from zoo.runtime.lazy import cached_property
 
 _LOGISTIC_DEVIATION = math.pi / math.sqrt(3)
 

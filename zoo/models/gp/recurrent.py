@@ -52,7 +52,8 @@ class RecurrentModel(NetworkProgram, LatentProgram):
             return pyro.sample("y", steps.to_event(1), obs=y)
 
     def without_rows(self, *args: Any, **kwargs: Any) -> Any:
-        return super().without_rows(self.layout.example().x.to(self.device))
+        x = self.layout.example().x.to(self.device)
+        return super().without_rows(x, x[:, self.lags :, -self.likelihood.columns :])
 
     def local_guide(self, *args: Any, **kwargs: Any) -> None:
         """No site is per row. A guide is thus built on the weights alone."""
