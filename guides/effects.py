@@ -63,6 +63,14 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _apply(Product(_dense, -1), x, weight, bias)
 
 
+@effectful(type="gated")
+def gated_linear(x: Tensor, gates: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`linear(gates ∘ x)`. The gates go on the weight where that is the smaller of the two."""
+    if x.shape[-2] > weight.shape[-2]:
+        return _dense(x, weight * gates.unsqueeze(-2), bias)
+    return _dense(x * gates, weight, bias)
+
+
 @effectful(type="moments")
 def linear_moments(x: Tensor, weight: Tensor) -> tuple[Tensor, Tensor]:
     """x Wᵀ and zero, or under `per_row` its mean and variance if the guide makes it Normal."""
@@ -92,6 +100,11 @@ class _PerRow(Messenger):
             self._use(weight)
             msg["value"] = self._noise[id(weight)](product, x, bias, self._noise.get(id(bias)))
             msg["done"] = True
+
+    def _pyro_gated(self, msg: dict[str, Any]) -> None:
+        x, gates, weight, *bias = msg["args"]
+        if id(weight) in self._noise:
+            msg["value"], msg["done"] = linear(x * gates, weight, *bias), True
 
     def _pyro_moments(self, msg: dict[str, Any]) -> None:
         x, weight = msg["args"]

@@ -46,8 +46,9 @@ def test_rows_that_are_equal_by_chance_are_no_copies():
     assert all(len(held) == 50 for _, held in hold_out(rows, 50, 8, seed=0))
 
 
-def test_muon_keeps_the_singular_vectors_and_evens_out_the_values():
-    left, _, right = torch.linalg.svd(torch.randn(2, 12, 7), full_matrices=False)
+@pytest.mark.parametrize("shape", [(12, 7), (7, 7), (7, 40)])
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+    left, _, right = torch.linalg.svd(torch.randn(2, *shape), full_matrices=False)
     result = orthogonalised(left * torch.logspace(0, -1.3, 7) @ right)
     values = left.mT @ result @ right.mT
     diagonal = values.diagonal(0, 1, 2)

@@ -4,16 +4,18 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pyro.distributions as dist
 import torch
 from torch import Tensor, nn
 
 import guides
+from guides.effects import gated_linear
 from zoo.contracts import Weights
 from zoo.models.networks import Dense
 from zoo.models.priors import Weight
 
-_GATE_COST = 1.5e-4
+_GATE_COST = 5e-5
 """The nats a row that an open gate must earn."""
 _MOST_REACH = 3.0
 _MOST_WHITENED = 512
@@ -36,27 +38,29 @@ class Features(nn.Module):
 
     def __init__(self, inputs: int, continuous: Sequence[int], bins: int) -> None:
         super().__init__()
-        numbers, others = len(continuous), sorted({*range(inputs)} - {*continuous})
+        numbers, is_number = len(continuous), np.isin(np.arange(inputs), continuous)
         self.size, self._numbers = inputs + bins * numbers, numbers
-        self._order = [*continuous, *others]
+        self._cuts = np.flatnonzero(np.diff(is_number, prepend=True)).tolist()
         self.register_buffer("bounds", torch.tensor([[-1.0], [1.0]]).repeat(1, numbers))
         self.register_buffer("robust", torch.ones(3, numbers))
         self.register_buffer("whiten", torch.eye(numbers * (numbers <= _MOST_WHITENED)))
         self.register_buffer("start", torch.zeros(bins, numbers))
         self.register_buffer("slope", torch.zeros(bins, numbers))
         self.register_buffer("centre", torch.zeros(self.size))
-        self.register_buffer("span", torch.ones(len(others)))
+        self.register_buffer("span", torch.ones(self.size))
 
-    def _split(self, x: Tensor) -> Sequence[Tensor]:
-        in_order = self._order == list(range(len(self._order)))
-        return (x if in_order else x[:, self._order]).tensor_split([self._numbers], 1)
+    def _split(self, x: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
+        """The numbers, and the runs of other columns between them."""
+        runs = x.tensor_split(self._cuts, 1)
+        return torch.cat(runs[::2], 1), runs[1::2]
 
     def _scores(self, values: Tensor) -> Tensor:
         return (3 * ((values - self.robust[0]) / self.robust[1]).asinh()).clamp(-6, 6)
 
     def start_from(self, x: Tensor) -> None:
         whole, others = self._split(x)
-        self.span[:] = (span := others.amax(0) - others.amin(0)).where(span > 0, 1.0)
+        span = torch.cat([x.new_zeros(0), *(run.amax(0) - run.amin(0) for run in others)])
+        self.span[self._numbers : x.shape[1]] = span.where(span > 0, 1.0)
         x = x[:: 1 + len(x) // 20_000]
         if self._numbers:
             self.bounds[:] = torch.stack(whole.aminmax(dim=0))
@@ -75,7 +79,7 @@ class Features(nn.Module):
             self.whiten[:] = (
                 axes * (sizes.clamp(min=0) + 0.01).rsqrt() @ axes.T / scores.std(0)[:, None]
             )
-        self.centre += self(x, x.new_zeros(())).mean(0)
+        self.centre += self(x, None).mean(0)
 
     def _start_ramps(self, values: Tensor) -> None:
         """No value counts for more than one bin, so that a heap does not use the ramps up."""
@@ -87,15 +91,19 @@ class Features(nn.Module):
             widths = knots.diff()
             self.start[:, at], self.slope[:, at] = knots[:-1], (2 / widths).where(widths > 0, 0.0)
 
-    def forward(self, x: Tensor, reach: Tensor) -> Tensor:
-        (given, others), (low, high) = self._split(x), self.bounds
-        values = given.clamp(low, high)
-        beyond = reach * (4 * ((given - values) / (4 * (high - low))).asinh())
-        scores = self._scores(values) + beyond * self.robust[2]
-        ramps = ((values[:, None] - self.start) * self.slope).clamp(0, 2)
-        ramps = ramps + beyond[:, None] * (2 * self.slope.sign())
+    def forward(self, x: Tensor, reach: Tensor | None) -> Tensor:
+        """Each feature times its `span`. Without `reach`, the rows must lie within the bounds."""
+        (given, others), (low, high), bins = self._split(x), self.bounds, len(self.start)
+        values = given if reach is None else given.clamp(low, high)
+        ramps = (values.tile(bins) - self.start.flatten()) * self.slope.flatten()
+        scores, ramps = self._scores(values), ramps.clamp(0, 2)
+        if reach is not None:
+            beyond = reach * (4 * ((given - values) / (4 * (high - low))).asinh())
+            scores = scores + beyond * self.robust[2]
+            ramps = ramps + beyond.tile(bins) * (2 * self.slope.sign().flatten())
+            others = [run.expand(*scores.shape[:-1], -1) for run in others]
         scores = scores @ self.whiten if len(self.whiten) else scores
-        return torch.cat([scores, others / self.span, ramps.flatten(1)], 1) - self.centre
+        return torch.cat([scores, *others, ramps], -1) - self.centre
 
 
 class Gated(Dense):
@@ -138,10 +146,14 @@ class Gated(Dense):
         self.gate_rate.fill_(_GATE_COST * (rows or len(x)))
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        h = weights["gates"] * self.features(x, weights["reach"])
-        f = super().forward(weights, h) + guides.linear(
-            h[:, : self._inputs], weights["linear.weight"]
-        )
+        # `zoo.fit` trains on the rows that set the bounds, where `reach` changes nothing.
+        h = self.features(x, None if self.training and self.stateless else weights["reach"])
+        gates, inputs = weights["gates"] / self.features.span, self._inputs
+        f = gated_linear(h, gates, weights["layer0.weight"], weights["layer0.bias"])
+        for i in range(1, self.depth):
+            weight, bias = weights[f"layer{i}.weight"], weights[f"layer{i}.bias"]
+            f = guides.linear(self.activation(f), weight, bias)
+        f = f + gated_linear(h[..., :inputs], gates[..., :inputs], weights["linear.weight"])
         return self.baseline[0] + self.baseline[1] * f
 
 

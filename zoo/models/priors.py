@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
 import torch
+from pyro.distributions.util import sum_rightmost
 from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
@@ -17,6 +19,22 @@ PRIORS: dict[str, Callable[[Tensor, Tensor], dist.Distribution]] = {
     "normal": dist.Normal,
     "laplace": lambda centre, deviation: dist.Laplace(centre, deviation / math.sqrt(2)),
 }
+
+
+class _Spherical(dist.Independent):
+    """Normals around zero with one deviation, whose density needs only a sum of squares."""
+
+    def __init__(self, normal: dist.Normal, shape: tuple[int, ...]) -> None:
+        super().__init__(normal.expand(shape), len(shape))
+        self._one = normal
+
+    def expand(self, batch_shape: Any, _instance: Any = None) -> dist.Independent:
+        return dist.Independent(self.base_dist, self.event_dim).expand(batch_shape)
+
+    def log_prob(self, value: Tensor) -> Tensor:
+        squares, deviation = sum_rightmost(value * value, self.event_dim), self._one.scale
+        constant = deviation.log() + math.log(2 * math.pi) / 2
+        return -0.5 * squares / deviation.square() - self.event_shape.numel() * constant
 
 
 @dataclass(frozen=True)
@@ -74,9 +92,11 @@ class Priors(nn.Module):
                 deviation = deviation * self.log_factors[str(index)].exp()
             centre = site.centre() if site.centre else torch.zeros_like(self.scale)
             prior = site.prior() if site.prior else PRIORS[self._kind](centre, deviation)
+            uneven = site.centre or site.prior or deviation.dim()
+            spherical = self._kind == "normal" and not uneven
             weights[site.name] = pyro.sample(
                 site.name,
-                prior.expand(site.shape).to_event(),
+                _Spherical(prior, site.shape) if spherical else prior.expand(site.shape).to_event(),
                 infer={
                     "init": partial(self._start, site),
                     "input_axis": site.input_axis,

@@ -20,7 +20,7 @@ Always `log_density`, and perhaps `train_log_density`, of some training rows. If
 also `y` and `log_ratio`; for numbers `pit`, `mean`, `std` and `crps`; for classes `probs{column}`.
 """
 
-_DRAWS, _STRANGERS, _SAMPLES = 48, 16, 128
+_DRAWS, _STRANGERS, _SAMPLES, _AT_ONCE = 48, 16, 128, 1 << 18
 
 
 def predicts(layout: Layout) -> bool:
@@ -49,7 +49,10 @@ def quick_posterior(members: Sequence[Member], most: int = _DRAWS) -> PosteriorP
 def _log_ratio(mixture: Mixture, y: Tensor) -> Tensor:
     """log p(yₙ | xₙ) / meanₘ p(yₙ | xₘ), where m runs over n and the rows that follow it."""
     shifts = range(min(_STRANGERS, len(y)))
-    scores = torch.stack([mixture.log_prob(y.roll(k, 0)).roll(-k) for k in shifts])
+    others = torch.stack([y.roll(k, 0) for k in shifts])[:, None]
+    size = max(1, _AT_ONCE // sum(f.numel() for _, f in mixture.parts))
+    found = torch.cat([mixture.log_prob(own) for own in others.split(size)])
+    scores = torch.stack([found[k].roll(-k) for k in shifts])
     return scores[0] - scores.logsumexp(0) + math.log(len(scores))
 
 
@@ -83,11 +86,8 @@ def gather(
                 part["log_density"] = mixture.log_prob(own)
             if not all(classes):
                 mean, epistemic_var, noise = mixture.moments()
-                part |= {
-                    "pit": mixture.pit(own),
-                    "mean": mean,
-                    "std": (epistemic_var + noise).sqrt(),
-                }
+                part |= {"mean": mean, "std": (epistemic_var + noise).sqrt()}
+                part["pit"] = mixture.pit(own)
                 part["crps"] = _crps(mixture.sample(torch.arange(_SAMPLES) % posterior.draws), own)
             labelled = np.flatnonzero(classes).tolist()
             parts.append(part | {f"probs{i}": mixture.class_probs(i).mean(0) for i in labelled})

@@ -59,16 +59,17 @@ class Mixture:
 
     def _components(self, y: Tensor) -> Tensor:
         impossible = self.parts[0][0].rules_out(y)
-        y = y.masked_fill(impossible[:, None], math.nan)
+        y = y.masked_fill(impossible[..., None], math.nan)
         scores = (
-            likelihood(f).log_prob(y[:, None]) + log_ratio
+            likelihood(f).log_prob(y[..., None, :]) + log_ratio
             for (likelihood, f), log_ratio in zip(self.parts, self.log_ratio, strict=True)
         )
-        joint = _log_mean_exp(torch.cat(list(scores)), 2)
+        joint = _log_mean_exp(torch.cat(list(scores), -3), -1)
         return joint.masked_fill(impossible, -math.inf)
 
     def log_prob(self, y: Tensor) -> Tensor:
-        return _log_mean_exp(self._components(y), 0)
+        """For y of shape (rows, columns), or several such as (n, 1, rows, columns)."""
+        return _log_mean_exp(self._components(y), -2)
 
     def cell_log_prob(self, y: Tensor) -> Tensor:
         """Each cell's own log density under prior latents, and zero for a gap."""

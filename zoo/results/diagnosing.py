@@ -11,7 +11,14 @@ from zoo.diagnostics import Check, Diagnosis, checks, outcomes, tails
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, completed, inapplicable, skipped
 from zoo.diagnostics.shift import outline_of, shift
 from zoo.io.record import Record
-from zoo.predictive.held_out import HeldOutPredictions, gather, predicts, shuffled, spread_out
+from zoo.predictive.held_out import (
+    HeldOutPredictions,
+    gather,
+    predicts,
+    quick_posterior,
+    shuffled,
+    spread_out,
+)
 from zoo.results import approximation, points
 from zoo.runtime.archive import digest
 
@@ -33,7 +40,11 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     rows = record.data
     model, few = record.members[0].model, shuffled(rows, 1000)
     record = replace(record, summary=points.standard_units(record, few.y))
-    seen = gather(record.members, spread_out(few, 500 if predicts(model.layout) else 200))
+    shown = spread_out(few, 500 if predicts(model.layout) else 200)
+    if predictions is None or _plain_normals(record) or model.sites.latent:
+        seen = gather(record.members, shown)
+    else:
+        seen = {"log_density": quick_posterior(record.members).log_prob(shown).numpy()}
     summary = record.summary | {"train_log_density": np.sort(seen["log_density"])}
     summary |= approximation.guide_ratios(record, rows) | {"digest": _digest(rows)}
     for column in _plain_normals(record):

@@ -18,7 +18,7 @@ from zoo.training.gradient import Gradient, flatten, load
 from zoo.training.loaders import Loader, ScratchLoader
 from zoo.training.member import Member
 from zoo.training.objective import Terms
-from zoo.training.optimiser import State, corrected
+from zoo.training.optimiser import State, corrected, groups_of
 from zoo.training.step import make_step
 
 BLOCK = 100
@@ -83,7 +83,7 @@ class TrainingLoop:
             name: float(buffer) for name, buffer in members[0].hyperparameters().items()
         }
         self.state = State.start(
-            torch.stack([flatten(member) for member in members]).to(self.device)
+            torch.stack([flatten(member) for member in members]).to(self.device), groups_of(traced)
         )
         self.average, self.memory = self.state.parameters, 0.0
         """What members are given: a running mean over about the share `memory` of the steps."""

@@ -16,7 +16,7 @@ _NEWTON_SCHULZ = (3.4445, -4.775, 2.0315)
 
 
 class State(NamedTuple):
-    """Each field has a row per member."""
+    """Each field has a row per member. Only the parameters that Adam moves have a variance."""
 
     parameters: Tensor
     momentum: Tensor
@@ -24,9 +24,9 @@ class State(NamedTuple):
     norm: Tensor
 
     @classmethod
-    def start(cls, parameters: Tensor) -> "State":
-        zeros = torch.zeros_like(parameters)
-        return cls(parameters, zeros, zeros.clone(), parameters.new_zeros(len(parameters), 1))
+    def start(cls, parameters: Tensor, groups: Sequence["Group"]) -> "State":
+        sizes = parameters.shape[1], sum(group.size for group in groups if not group.matrix), 1
+        return cls(parameters, *(parameters.new_zeros(len(parameters), size) for size in sizes))
 
 
 class Group(NamedTuple):
@@ -64,14 +64,20 @@ def orthogonalised(matrices: Tensor) -> Tensor:
     """Each matrix with its singular values moved towards one (Jordan et al. 2024)."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalised(matrices.mT).mT
-    (a, b, c), gram = _NEWTON_SCHULZ, matrices @ matrices.mT
+    (a, b, c), whole = _NEWTON_SCHULZ, matrices @ matrices.mT
     # This bounds the largest singular value, squared, more tightly than the matrix's own norm.
-    bound = torch.linalg.vector_norm(gram @ gram, dim=(1, 2), keepdim=True).sqrt() + 1e-20
-    x, gram = matrices * bound.rsqrt(), gram / bound
+    bound = torch.linalg.vector_norm(whole @ whole, dim=(1, 2), keepdim=True).sqrt() + 1e-20
+    # The turns of a wide matrix are gathered in a square one, which is applied once.
+    wide, gram = matrices.shape[2] > 2 * matrices.shape[1], whole / bound
+    x = (torch.ones_like(whole[:1, 0]).diag_embed() if wide else matrices) * bound.rsqrt()
     for turn in range(3):
-        gram = x @ x.mT if turn else gram
+        gram = (x @ whole if wide else x) @ x.mT if turn else gram
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return x
+    return x @ matrices if wide else x
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    return torch.cat(pieces, 1) if len(pieces) > 1 else pieces[0]
 
 
 def update(
@@ -88,15 +94,17 @@ def update(
     grad = grad.nan_to_num(0.0, 0.0, 0.0) * torch.where(sound, clipped / (norm + 1e-30), 0.0)
     # The floors keep a dead unit's moments out of the slow denormal range.
     momentum = hardshrink(state.momentum.lerp(grad, 1 - BETAS[0]), 1e-20)
-    variance = state.variance.lerp(grad.square() + 1e-18, 1 - BETAS[1])
     steps, sizes = [], [group.size for group in groups]
-    pieces = (own.split(sizes, 1) for own in (grad, momentum, variance))
-    for group, now, mean, square in zip(groups, *pieces, strict=True):
+    pieces = list(zip(groups, grad.split(sizes, 1), momentum.split(sizes, 1), strict=True))
+    adam = [now for group, now, _ in pieces if not group.matrix]
+    variance = state.variance.lerp(_joined(adam).square() + 1e-18, 1 - BETAS[1])
+    roots = iter(variance.sqrt().split([now.shape[1] for now in adam], 1))
+    for group, now, mean in pieces:
         if group.matrix:
             ahead = now.lerp(mean, BETAS[0]).unflatten(1, group.matrix)
             steps.append(group.factor * rate[1] * orthogonalised(ahead).flatten(1))
         else:
-            steps.append(group.factor * rate[0] * mean / square.sqrt())
-    parameters = state.parameters - (torch.cat(steps, 1) if len(steps) > 1 else steps[0])
+            steps.append(group.factor * rate[0] * mean / next(roots))
+    parameters = state.parameters - _joined(steps)
     recent = torch.where(sound, 0.9 * recent + 0.1 * clipped, state.norm)
     return State(parameters, momentum, variance, recent), sound

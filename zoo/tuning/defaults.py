@@ -24,7 +24,7 @@ UNTUNED_KL_WEIGHT, UNTUNED_PRIOR_SCALE = 0.2, 3.0
 MOST_KL_PER_LABEL = 4.0
 """The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
 
-FOLDS, SHORT_RUN_DROP_RATE = 8, 0.2
+FOLDS, SHORT_RUN_DROP_RATE, SHORT_RUN_PRIOR_SCALE = 8, 0.2, 20.0
 FEWEST_ROWS_TO_HOLD_OUT = 30
 FEWEST_STEPS_TO_TUNE = 500
 FEWEST_STEPS_TO_COMPILE = 5000
@@ -142,7 +142,7 @@ class Options:
             start["kl_weight"] = defaults.kl_weights[0]
         relaxed = tuple(start)
         if not choice.entry.has_density and spec.recipe.open_prior:
-            start["prior_scale"] = defaults.kl_weights[0] ** -0.5  # the same pull on the weights
+            start["prior_scale"] = SHORT_RUN_PRIOR_SCALE
         if not isinstance(self.kl_weight, str):
             start["kl_weight"] = float(self.kl_weight)
         steps, lr = self.steps and int(self.steps), float(self.lr or defaults.lr)

@@ -9,17 +9,26 @@ from torch import Tensor
 from zoo.predictive.held_out import gather, joined
 from zoo.runtime.isolation import isolated
 from zoo.tuning.checkpoint import Trial
-from zoo.tuning.recalibration import Correction
+from zoo.tuning.recalibration import Correction, Fold
 from zoo.tuning.stages import Result, Tuner, refuse_blow_up
 
 _MEMORY, _WARM_UP = 0.1, 10
-_LEAST_GAIN, _TIE = 0.001, 0.015
+_LEAST_GAIN, _TIE = 0.001, 0.008
 """In nats a row. Of weights that score alike, later ones make the better mixture."""
 _PER_STEP = 1e-5
 """A longer run must gain more, since each further gain costs more steps."""
 _UNSCORED_STEPS = 200
 _FEWEST_TO_JUDGE = 100
 _DIAGNOSED_ROWS = 2000
+
+
+def _decoded(fold: Fold) -> tuple[Tensor, Tensor, Tensor]:
+    """The likelihood's arguments at the member's mean weights, the outcomes, and their scales."""
+    (member,), rows = fold
+    model, weights = member.model, {k: v[0] for k, v in member.mean_weights().items()}
+    quick: Any = model.outputs
+    f, *_, scale = (quick(weights, rows.x), 1) if quick else model.decode(weights, rows)
+    return f, rows.y, scale * f.new_ones(len(f))
 
 
 class EarlyStopper(Tuner):
@@ -43,15 +52,15 @@ class EarlyStopper(Tuner):
     def _scores(self, temperatures: Tensor) -> Tensor:
         """The mean log density of the held-out rows: (temperatures, columns)."""
         total, none = torch.zeros_like(temperatures[:, 0]), Correction.none(temperatures[0, 0])
+        alike = not [*self.run.members[0].model.likelihood.parameters()]
         with isolated(0), torch.no_grad():
-            for (member,), rows in self.folds:
-                model, weights = member.model, {k: v[0] for k, v in member.mean_weights().items()}
-                quick: Any = model.outputs
-                f, *_, scale = (quick(weights, rows.x), 1) if quick else model.decode(weights, rows)
-                model.likelihood.recalibrate(temperatures, none.extra)
-                cells = model.likelihood.cell_log_prob(f.expand(3, -1, -1), rows.y)
+            for folds in [self.folds] if alike else ([fold] for fold in self.folds):
+                f, y, scale = map(torch.cat, zip(*map(_decoded, folds), strict=True))
+                likelihood = folds[0].members[0].model.likelihood
+                likelihood.recalibrate(temperatures, none.extra)
+                cells = likelihood.cell_log_prob(f.expand(3, -1, -1), y)
                 total += (cells.nan_to_num(-1e6).mT * scale).sum(-1)
-                none.apply([member])
+                likelihood.recalibrate(*none)
         return total / sum(len(rows) for _, rows in self.folds)
 
     def complete(self) -> Result:
@@ -62,6 +71,7 @@ class EarlyStopper(Tuner):
         self._kept = self.score(0)
         first = best = gained = self._kept.score
         gained_at, bests = 0, {0: best}
+        patience = min(max(4 * len(run.data) // run.batch_size, 40), 100)
         while run.steps < most:
             # As the outcomes' unexplained spread falls, noise in training must fall with it.
             left = math.exp((first - best) / run.data.y.shape[1]) if self._has_numbers else 1.0
@@ -75,7 +85,8 @@ class EarlyStopper(Tuner):
                 self._kept = trial
             if best > gained + max(_LEAST_GAIN, _PER_STEP * run.steps):
                 gained, gained_at = best, run.steps
-            if self.folds and not plan.steps and run.steps - gained_at >= max(40, gained_at // 2):
+            stale = run.steps - gained_at >= max(patience, gained_at // 2)
+            if stale and self.folds and not plan.steps:
                 break
         if self.folds and (not plan.steps or run.steps >= _FEWEST_TO_JUDGE):
             self.last_gain = best - max(v for at, v in bests.items() if at <= 0.8 * run.steps), 0.0
@@ -96,7 +107,7 @@ class EarlyStopper(Tuner):
             gather(own, rows, self.trained_on if own[0] is members[0] else None, most, draws=8)
             for own, rows in self.folds
         ]
-        widen = best.correction.widen ** (0.5 if len(members) > 1 else 1)
+        widen = best.correction.widen ** (2 / 3 if len(members) > 1 else 1)
         return Result(joined(parts) or None, best.correction._replace(widen=widen), self.last_gain)
 
     def salvage(self) -> Result:
