@@ -24,12 +24,13 @@ TABLE = animals(40)[["length", "width"]]
 NORMAL = {"likelihood": "normal", "noise": "per-column"}
 CASES = {
     "bnn": zoo.BNN(hidden=(4,), **NORMAL),
+    "gated": zoo.BNN(hidden=(4,), gated=True, bins=2, **NORMAL),
     "vae": zoo.VAE(hidden=(4,), latent=(2, 2), flow=1, beta=0.6, importance_samples=1, **NORMAL),
     "deep-gp": zoo.DeepGP(inducing=5, **NORMAL),
     "gplvm": zoo.GPLVM(latent=1, inducing=5, **NORMAL),
     "recurrent-gp": zoo.RecurrentGP(layers=1, lags=2, inducing=5, horizon=3),
 }
-each_model = pytest.mark.parametrize("name", RECIPES)
+each_model = pytest.mark.parametrize("name", [*RECIPES, "gated"])
 pytestmark = pytest.mark.filterwarnings("ignore:Failed to verify mean field")
 
 
@@ -76,6 +77,11 @@ def losses(result, elbo, wrap=lambda model: model, size=9):
     )
 
 
+def stock_elbo(name, guide):
+    """Under an AutoGuide, `TraceMeanField_ELBO` would drop the Jacobian of the gates."""
+    return Trace_ELBO() if (name, guide) == ("gated", "auto-diagonal") else TraceMeanField_ELBO()
+
+
 def assert_equal_under_one_seed(result, ours, theirs):
     ours, theirs = with_gradient(result, ours), with_gradient(result, theirs)
     assert ours[1:].abs().sum() > 0
@@ -86,12 +92,13 @@ def assert_equal_under_one_seed(result, ours, theirs):
 @pytest.mark.parametrize("guide", ["auto", "auto-diagonal"])
 def test_the_objective_and_its_gradient_are_stock_pyro_s(name, guide):
     result = fitted(name, guide)
-    assert_equal_under_one_seed(result, *losses(result, TraceMeanField_ELBO(), guides.per_row))
+    assert_equal_under_one_seed(result, *losses(result, stock_elbo(name, guide), guides.per_row))
 
 
 @each_model
 def test_noise_per_row_and_closed_form_kls_change_no_expectation(name):
-    result, count = fitted(name), 60
+    # The closed form for dropout leaves out a constant.
+    result, count = fitted(name, "mean-field" if name == "gated" else "auto"), 60
     ours, theirs = (
         torch.stack([with_gradient(result, loss, seed) for seed in seeds])
         for loss, seeds in zip(
@@ -125,7 +132,7 @@ def scaled_and_masked(usual, x, y):
 def test_scales_masks_and_factors_count(name):
     plain = fitted(name, "auto-diagonal")
     result = edited(plain, scaled_and_masked)
-    ours, theirs = losses(result, TraceMeanField_ELBO())
+    ours, theirs = losses(result, stock_elbo(name, "auto-diagonal"))
     assert_equal_under_one_seed(result, ours, theirs)
     assert (
         abs(with_gradient(result, ours)[0] - with_gradient(plain, losses(plain, None)[0])[0]) > 0.1

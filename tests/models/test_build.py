@@ -73,3 +73,15 @@ def test_fixed_log_normal_noise_is_in_the_outcome_s_units():
     x, y = torch.randn(50, 1), 100 * (0.1 * torch.randn(50)).exp()
     model = zoo.BNN(likelihood="log-normal", noise=2.0).build(x, y)
     assert model.likelihood(torch.zeros(1, 1)).variance.sqrt() == pytest.approx(2.0, rel=0.01)
+
+
+@pytest.mark.parametrize("guide", ["mean-field", "dropout"])
+def test_the_default_network_broadcasts_over_particles_as_it_runs_for_each(guide):
+    x = torch.cat([torch.randn(100, 2), torch.randint(2, (100, 1)), torch.randn(100, 1)], 1)
+    model = zoo.BNN().build(x, x[:, 0])
+    drawn = pyro.infer.Predictive(guides.build(guide, model), num_samples=3)(x)
+    weights = {name: drawn[name].reshape(3, *shape) for name, shape in model.sites.shapes.items()}
+    for rows in (3 * x, 3 * x[:5]):
+        together = model.network({name: own[:, None] for name, own in weights.items()}, rows)
+        each = [model.network({k: v[at] for k, v in weights.items()}, rows) for at in range(3)]
+        torch.testing.assert_close(together, torch.stack(each))

@@ -40,12 +40,12 @@ def test_repeated_rows_neither_narrow_the_intervals_nor_pass_for_signal():
     assert default(pd.concat([noise] * 8, ignore_index=True)).diagnose()["signal"].passed is False
 
 
-@pytest.mark.parametrize("model", [zoo.BNN(), zoo.BNN(hidden=())], ids=["default", "linear"])
-def test_an_unseen_label_has_the_spread_of_the_seen_ones(model):
+@pytest.mark.parametrize(("hidden", "guide"), [("auto", "auto"), ((), "auto"), ((), "map")])
+def test_an_unseen_label_has_the_spread_of_the_seen_ones(hidden, guide):
     rng = np.random.default_rng(4)
     effects, shops = rng.normal(0, 4, 15), np.arange(450) % 15
     table = plane(450, 4).assign(shop=[f"s{k}" for k in shops])
-    result = default(table.assign(y=table.y + effects[shops]), model)
+    result = default(table.assign(y=table.y + effects[shops]), zoo.BNN(hidden=hidden), guide)
     with pytest.warns(zoo.Notice, match="'new', which training never saw"):
         found = result.predict({"dose": [0, 0], "age": [0, 0], "shop": ["new", "s3"]})
     assert found.epistemic_std[0] == pytest.approx(effects.std(), rel=0.15)
@@ -58,7 +58,9 @@ def test_an_unseen_label_has_the_spread_of_the_seen_ones(model):
 def test_a_wild_cell_does_not_flatten_its_column(model, wild):
     table = plane(200, 5)
     table.loc[3, "age"] = wild
-    assert default(table, model, members=2, steps=400).evaluate(plane(500, 6))["rmse"] < 0.6
+    with pytest.warns(zoo.Notice, match="'age' runs from .* clipped"):
+        result = default(table, model, members=2, steps=400)
+    assert result.evaluate(plane(500, 6))["rmse"] < 0.6
 
 
 @pytest.mark.parametrize("likelihood", ["auto", "poisson", "negative-binomial", "log-normal"])

@@ -47,13 +47,15 @@ def test_rows_that_are_equal_by_chance_are_no_copies():
 
 
 @pytest.mark.parametrize("shape", [(12, 7), (7, 7), (7, 40)])
-def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape):
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e6])
+def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape, size):
     left, _, right = torch.linalg.svd(torch.randn(2, *shape), full_matrices=False)
-    result = orthogonalised(left * torch.logspace(0, -1.3, 7) @ right)
+    result = orthogonalised(size * left * torch.logspace(0, -1.3, 7) @ right)
     values = left.mT @ result @ right.mT
     diagonal = values.diagonal(0, 1, 2)
     assert torch.allclose(values, diagonal.diag_embed(), atol=1e-4)
     assert diagonal.min() > 0.6 and diagonal.max() < 1.3
+    assert not orthogonalised(0 * result).any()
 
 
 def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():

@@ -20,7 +20,7 @@ def run(folder: Path, *, steps: int | None = None) -> None:
     patients = datasets.diabetes()
     unseen = patients.sample(100, random_state=0)
     seen = patients.drop(unseen.index)
-    bnn = fit(BNN(), "mean-field", seen, target="progression", steps=steps, compile=False)
+    bnn = fit(BNN(), "auto", seen, target="progression", steps=steps)
     print(bnn.diagnose())
     scores = ", ".join(f"{name} {value:.3g}" for name, value in bnn.evaluate(unseen).items())
     print(f"On {len(unseen)} other patients: {scores}")

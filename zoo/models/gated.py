@@ -25,7 +25,8 @@ class Features(nn.Module):
     """Each number as a softly clipped, whitened score and as ramps between its quantiles.
 
     Ramps make thresholds and skewed inputs as easy as lines (Gorishniy et al. 2022). Beyond its
-    training range, a column's features go on along their chord, times that column's `reach`.
+    training range, a column's features go on along their chord, times that column's `reach`. They
+    level off some ranges out, or a trend towards a bound would end in certainty.
     """
 
     bounds: Tensor
@@ -98,7 +99,7 @@ class Features(nn.Module):
         ramps = (values.tile(bins) - self.start.flatten()) * self.slope.flatten()
         scores, ramps = self._scores(values), ramps.clamp(0, 2)
         if reach is not None:
-            beyond = reach * (4 * ((given - values) / (4 * (high - low))).asinh())
+            beyond = reach * (4 * ((given - values) / (4 * (high - low))).tanh())
             scores = scores + beyond * self.robust[2]
             ramps = ramps + beyond.tile(bins) * (2 * self.slope.sign().flatten())
             others = [run.expand(*scores.shape[:-1], -1) for run in others]

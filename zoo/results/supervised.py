@@ -14,6 +14,7 @@ from zoo.errors import DataError
 from zoo.options import require_one_of
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.mixture import Mixture
+from zoo.predictive.new_labels import has_new_labels
 from zoo.predictive.posterior import PosteriorPredictive, generate
 from zoo.preparation.encoding import in_user_units, log_jacobian, scales
 from zoo.results.fit import Fit
@@ -40,6 +41,19 @@ class OutcomeFit(Fit):
             options["samples"] = 256
         return super()._posterior(draws, seed, **options)
 
+    def _for_rows(
+        self, rows: Batch, draws: int | None, weights: str, seed: int | None
+    ) -> PosteriorPredictive:
+        require_one_of("weights", weights, ("draws", "mean"))
+        members = self._record.members
+        if (
+            draws is None
+            and members[0].is_certain
+            and has_new_labels(self.model.layout.labels, rows)
+        ):
+            draws = 40 * len(members)  # They differ only in the label that they take it for.
+        return self._posterior(draws, seed, mean_weights=weights == "mean")
+
     def _inputs(self, data: Any) -> tuple[Batch, pd.Index]:
         codec = self.schema.inputs
         assert codec is not None
@@ -55,10 +69,8 @@ class OutcomeFit(Fit):
         self, data: Any, *, draws: int | None = None, weights: str = "draws", seed: int | None = 0
     ) -> Prediction:
         """The predictive distribution. `weights="mean"` makes ordinary dropout's single pass."""
-        require_one_of("weights", weights, ("draws", "mean"))
         rows, index = self._inputs(data)
-        posterior = self._posterior(draws, seed, mean_weights=weights == "mean")
-        return Prediction(posterior, rows, self._outcomes, index)
+        return Prediction(self._for_rows(rows, draws, weights, seed), rows, self._outcomes, index)
 
     def evaluate(
         self,
@@ -74,9 +86,8 @@ class OutcomeFit(Fit):
         `log_likelihood` is the mean per row. Numbers add `rmse`, `crps` and `coverage_90`, and
         classes `accuracy`, `brier` and `ece`. Each is averaged over the outcomes of its kind.
         """
-        require_one_of("weights", weights, ("draws", "mean"))
-        posterior = self._posterior(draws, seed, mean_weights=weights == "mean")
-        return scores_of(posterior, self._rows(data, y), self._outcomes)
+        rows = self._rows(data, y)
+        return scores_of(self._for_rows(rows, draws, weights, seed), rows, self._outcomes)
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:
         """`n` outcomes for the inputs in `given`, which is one row or `n` rows."""

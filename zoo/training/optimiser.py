@@ -66,7 +66,9 @@ def orthogonalised(matrices: Tensor) -> Tensor:
         return orthogonalised(matrices.mT).mT
     (a, b, c), whole = _NEWTON_SCHULZ, matrices @ matrices.mT
     # This bounds the largest singular value, squared, more tightly than the matrix's own norm.
-    bound = torch.linalg.vector_norm(whole @ whole, dim=(1, 2), keepdim=True).sqrt() + 1e-20
+    size = whole.diagonal(0, 1, 2).sum(1)[:, None, None] + 1e-30
+    unit = whole / size  # or the eighth powers of a small gradient would underflow
+    bound = size * torch.linalg.vector_norm(unit @ unit, dim=(1, 2), keepdim=True).sqrt() + 1e-30
     # The turns of a wide matrix are gathered in a square one, which is applied once.
     wide, gram = matrices.shape[2] > 2 * matrices.shape[1], whole / bound
     x = (torch.ones_like(whole[:1, 0]).diag_embed() if wide else matrices) * bound.rsqrt()
