@@ -120,12 +120,14 @@ def summary(results: pd.DataFrame) -> pd.DataFrame:
 def main() -> None:
     arguments = harness.parser(__doc__)
     arguments.add_argument("--seeds", type=int, default=6)
+    every = REGRESSION + CLASSES + TABLES
+    arguments.add_argument("--sets", nargs="*", choices=every, default=every)
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "diagnostics.jsonl")
     for seed in range(FIRST_SEED, FIRST_SEED + options.seeds):
-        for job, sets in ((supervised, REGRESSION + CLASSES), (generative, TABLES)):
-            for data in sets:
-                ledger.once(partial(job, options.data), data=data, seed=seed)
+        for data in options.sets:
+            job = generative if data in TABLES else supervised
+            ledger.once(partial(job, options.data), data=data, seed=seed)
     counts = summary(ledger.frame())
     sound = counts.index.get_level_values("check") == "any"
     print(counts.to_string(), counts.groupby(np.where(sound, "sound", "faults")).sum(), sep="\n")
