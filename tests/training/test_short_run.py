@@ -12,6 +12,7 @@ import zoo
 from tests.problems import curved, fit, line
 from tests.training.test_checkpoint import X, Y, assert_same, count_steps, interrupt
 from zoo.contracts import Batch
+from zoo.models.gated import Gated
 from zoo.training.optimiser import orthogonalised
 from zoo.tuning.folds import hold_out
 
@@ -64,6 +65,20 @@ def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():
     clean = fit(zoo.BNN(), "auto", x, x[:, 0] * x[:, 1])
     assert noisy.settings["members"] == 8
     assert noisy.settings["steps"] < 300 < clean.settings["steps"]
+
+
+@pytest.mark.parametrize("start", ["a fixed noise", "large counts", "a shifted output"])
+def test_a_start_that_scores_terribly_still_learns(start, monkeypatch):
+    x, y = line(300, noise=0.1)
+    truth, recipe = 2 * x[:, 0], zoo.BNN(noise=0.1)
+    if start == "large counts":
+        truth, recipe = np.exp(6 + x[:, 0]), zoo.BNN(likelihood="poisson")
+        y = np.random.default_rng(0).poisson(truth)
+    if start == "a shifted output":
+        usual, recipe = Gated.forward, zoo.BNN(noise="shared")
+        monkeypatch.setattr(Gated, "forward", lambda *given: usual(*given) + 3)
+    error = fit(recipe, "auto", x, y).predict(x).mean - truth
+    assert np.sqrt(np.mean(error**2)) < 0.06 * truth.std()
 
 
 def test_given_options_keep_their_meaning():

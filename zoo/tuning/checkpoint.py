@@ -35,6 +35,8 @@ class Trial(NamedTuple):
     snapshot: Snapshot
     correction: Correction
     scores: Tensor
+    unexplained: Tensor = torch.ones(())
+    """The held-out error of the numbers' means, over that of a constant."""
 
     @property
     def score(self) -> float:
@@ -55,7 +57,7 @@ class Checkpoint:
         self._path, self._identity, self._writes = Path(path), dict(identity), ranks.rank == 0
         self._due, self._failed = 0.0, False
         # Weak, since a snapshot that tuning has let go of will never be restored.
-        self._trials: list[tuple[int, weakref.ref[Snapshot], Correction, Tensor]] = []
+        self._trials: list[tuple[int, weakref.ref[Snapshot], tuple[Tensor, ...]]] = []
         self._stored: tuple[dict[str, Any], dict[str, Tensor]] | None = None
         content = ranks.first(
             lambda: archive.read("checkpoint", path) if self._path.exists() else None
@@ -89,12 +91,13 @@ class Checkpoint:
         run.mark = ResumePoint(snapshot("state"), *progress)
         trials = []
         for at in range(stored["trials"]):
-            scores, *correction = part(f"trial{at}")
-            trials.append(Trial(snapshot(f"state{at}"), Correction(*correction), scores))
+            scores, widen, extra, *rest = part(f"trial{at}")
+            trials.append(Trial(snapshot(f"state{at}"), Correction(widen, extra), scores, *rest))
         return trials
 
     def remember(self, trial: Trial, steps: int) -> None:
-        self._trials.append((steps, weakref.ref(trial.snapshot), trial.correction, trial.scores))
+        found = trial.scores, *trial.correction, trial.unexplained
+        self._trials.append((steps, weakref.ref(trial.snapshot), found))
 
     def save(self, mark: ResumePoint | None, *, if_due: bool = False) -> None:
         """A failure is no reason to lose the training too, so it is only a notice."""
@@ -121,7 +124,7 @@ class Checkpoint:
         parts: dict[str, Any] = {
             name: (*snapshot.state, snapshot.average) for name, snapshot in kept.items()
         }
-        parts |= {f"trial{at}": (scores, *fix) for at, (_, fix, scores) in enumerate(trials)}
+        parts |= {f"trial{at}": found for at, (_, found) in enumerate(trials)}
         parts["position"] = (mark.generator, torch.cat(mark.reports), *mark.position)
         description = {
             "identity": self._identity,

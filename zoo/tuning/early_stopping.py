@@ -19,7 +19,7 @@ _PER_STEP = 1e-5
 """A longer run must gain more, since each further gain costs more steps."""
 _UNSCORED_STEPS = 200
 _FEWEST_TO_JUDGE = 100
-_DIAGNOSED_ROWS = 2000
+_DIAGNOSED_ROWS, _MEASURED_ROWS = 2000, 600
 
 
 def _decoded(fold: Fold) -> tuple[Tensor, Tensor, Tensor]:
@@ -29,6 +29,12 @@ def _decoded(fold: Fold) -> tuple[Tensor, Tensor, Tensor]:
     quick: Any = model.outputs
     f, *_, scale = (quick(weights, rows.x), 1) if quick else model.decode(weights, rows)
     return f, rows.y, scale * f.new_ones(len(f))
+
+
+def _unexplained(mean: Tensor, y: Tensor) -> Tensor:
+    """Measured by errors, since a density also moves with a noise that is fixed or starts wrong."""
+    own, constant = ((y - guess).abs().nanmean(0) for guess in (mean, y.nanmean(0)))
+    return (own / constant).log().nanmean().exp().nan_to_num(1.0)
 
 
 class EarlyStopper(Tuner):
@@ -45,14 +51,17 @@ class EarlyStopper(Tuner):
         tried = torch.where(run.members[0].model.likelihood.adjustable, tried, 1.0)
         run.updated(refresh=False)
         # Ranks that rounded differently could stop at different steps.
-        scores, best = run.ranks.first(lambda: self._scores(tried)).max(0)
+        scores, unexplained = run.ranks.first(lambda: self._scores(tried))
+        scores, best = scores.max(0)
         found = none._replace(widen=tried[:, 0].gather(0, best[None])[0])
-        return Trial(run.snapshot(), found, scores.sum()[None])
+        return Trial(run.snapshot(), found, scores.sum()[None], unexplained)
 
-    def _scores(self, temperatures: Tensor) -> Tensor:
-        """The mean log density of the held-out rows: (temperatures, columns)."""
+    def _scores(self, temperatures: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean held-out log density (temperatures, columns), and `Trial.unexplained`."""
         total, none = torch.zeros_like(temperatures[:, 0]), Correction.none(temperatures[0, 0])
         alike = not [*self.run.members[0].model.likelihood.parameters()]
+        numbers = total.new_tensor(self.run.members[0].model.layout.classes) == 0
+        count, parts = sum(len(rows) for _, rows in self.folds), []
         with isolated(0), torch.no_grad():
             for folds in [self.folds] if alike else ([fold] for fold in self.folds):
                 f, y, scale = map(torch.cat, zip(*map(_decoded, folds), strict=True))
@@ -61,7 +70,9 @@ class EarlyStopper(Tuner):
                 cells = likelihood.cell_log_prob(f.expand(3, -1, -1), y)
                 total += (cells.nan_to_num(-1e6).mT * scale).sum(-1)
                 likelihood.recalibrate(*none)
-        return total / sum(len(rows) for _, rows in self.folds)
+                some = slice(None, None, 1 + count // _MEASURED_ROWS)
+                parts.append(torch.stack([likelihood(f[some]).mean, y[some]])[..., numbers])
+        return total / count, _unexplained(*torch.cat(parts, 1))
 
     def complete(self) -> Result:
         run, plan = self.run, self.plan
@@ -69,18 +80,17 @@ class EarlyStopper(Tuner):
         run.memory, self._temperature = _MEMORY, torch.ones(run.data.y.shape[1])
         most = plan.steps or (plan.stage if self.folds else _UNSCORED_STEPS)
         self._kept = self.score(0)
-        first = best = gained = self._kept.score
-        gained_at, bests = 0, {0: best}
+        best = gained = self._kept.score
+        gained_at, bests, left = 0, {0: best}, 1.0
         patience = min(max(4 * len(run.data) // run.batch_size, 40), 100)
         while run.steps < most:
             # As the outcomes' unexplained spread falls, noise in training must fall with it.
-            left = math.exp((first - best) / run.data.y.shape[1]) if self._has_numbers else 1.0
             run.hyperparameters |= {name: plan.start[name] * left for name in plan.relaxed}
             numbers = run.steps + 1 + torch.arange(min(max(10, run.steps // 10), most - run.steps))
             rates = plan.lr * math.sqrt(left) * (numbers / _WARM_UP).clamp(max=1)
             trial = self.stage(len(rates), "training", rates)
             self._temperature, best = trial.correction.widen, max(best, trial.score)
-            bests[run.steps] = best
+            bests[run.steps], left = best, min(left, float(trial.unexplained))
             if trial.score >= best - _TIE:
                 self._kept = trial
             if best > gained + max(_LEAST_GAIN, _PER_STEP * run.steps):
@@ -93,10 +103,6 @@ class EarlyStopper(Tuner):
         refuse_blow_up(run.history["loss"])
         self.save()
         return self.assess(self._kept)
-
-    @property
-    def _has_numbers(self) -> bool:
-        return not all(self.run.members[0].model.layout.classes)
 
     def assess(self, best: Trial) -> Result:
         """Each member is judged alone. A mixture has their disagreement too, and needs less."""
