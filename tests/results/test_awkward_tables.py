@@ -75,6 +75,10 @@ def test_far_rows_are_finite_no_surer_and_announced(likelihood):
         far = result.predict({"dose": [-1e4, -40.0, 40.0, 1e4]}).to_frame()
     assert np.isfinite(far).all(axis=None)
     assert (far.epistemic_std / far["mean"]).min() > (near.epistemic_std / near["mean"]).min()
+    with pytest.warns(zoo.Notice):
+        wild = result.predict({"dose": [40.0, 1e4]})
+    (low, high), samples = wild.interval(0.6), wild.sample(4000)
+    assert ((samples < low).mean(0) < 0.23).all() and ((samples > high).mean(0) < 0.23).all()
 
 
 def test_a_trend_passes_the_largest_value_seen():

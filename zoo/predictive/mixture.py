@@ -143,13 +143,16 @@ class Mixture:
         return result
 
     def quantile(self, level: float) -> Tensor:
-        """The least y with P(Y ≤ y) ≥ level, by bisection."""
-        low, width = torch.full_like(self._axis[0], -16.0), 32.0
-        for _ in range(24):
-            width /= 2
-            low += width * (self.cdf(self._along(low + width)) < level)
-        value = self._along(low + width)
-        return torch.where(self._discrete, value.round(), value)
+        """The least y with P(Y ≤ y) ≥ level, by bisection over every float32.
+
+        Far from the data, draws differ by many orders of magnitude, so no bracket is assumed.
+        """
+        low = torch.full_like(self._discrete, 1 - (1 << 31), dtype=torch.int64)
+        like = self.parts[0][1]
+        for bit in reversed(range(32)):
+            below = self.cdf(_float_at(low + (1 << bit) - 1).to(like)) < level
+            low += below * (1 << bit)
+        return _float_at(low).to(like)
 
     def crps(self, y: Tensor) -> Tensor:
         """∫ (F(t) − 1[t ≥ y])² dt by the midpoint rule, with the cell that holds y split."""
@@ -200,6 +203,11 @@ class Mixture:
             return family.log_probs(f.double())[..., group.index(column), :].exp().mean(2)
 
         return self._each(probs)
+
+
+def _float_at(rank: Tensor) -> Tensor:
+    """The float32 that lies this many floats from zero."""
+    return rank.abs().clamp(max=0x7F7FFFFF).int().view(torch.float32) * rank.sign()
 
 
 def _log_mean_exp(values: Tensor, axis: int) -> Tensor:
