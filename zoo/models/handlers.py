@@ -76,6 +76,12 @@ class Given(Messenger):
     def _pyro_weights(self, msg: Site) -> None:
         msg["value"], msg["done"] = self._weights, True
 
+    def _pyro_param(self, msg: Site) -> None:
+        # A module's parameter is its own value, and storing it would fail under `vmap`.
+        own, free = msg["args"][-1], msg["kwargs"]["constraint"] is distributions.constraints.real
+        if free and isinstance(own, torch.nn.Parameter):
+            msg["value"], msg["done"] = own, True
+
     def _pyro_sample(self, msg: Site) -> None:
         name, fn = msg["name"], msg["fn"]
         if name == OUTCOME:
