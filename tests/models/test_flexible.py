@@ -86,9 +86,21 @@ def test_a_mixtures_quantile_inverts_its_cdf(name):
     assert torch.allclose(mixture_quantile([family(f[:, :1])], levels), found[:, :1], atol=1e-3)
 
 
+def test_the_start_is_as_wide_as_the_column():
+    family, y = example("normal")
+    assert family(torch.zeros(1, 9)).variance.item() == pytest.approx(y.var().item(), rel=0.05)
+
+
+def test_a_far_heap_does_not_stretch_the_other_tail():
+    rng = np.random.default_rng(0)
+    family, y = started(np.where(rng.random(ROWS) < 0.04, -999, rng.normal(100, 12, ROWS)))
+    last = family.scores[family.scores < 100].max()
+    assert family.outcome(last[None] + 1) < y.max() + 60
+
+
 def test_a_normal_column_has_a_logistics_density_and_moments():
     family, y = example("normal")
-    cells = family(torch.tensor([[0.3, 0.0, -0.3, 0.9, 1.4, 0.9, 0.0, 0.0, 0.0]]))
+    cells = family(torch.tensor([[0.4, 0.0, -0.4, 0.55, 1.05, 0.55, 0.0, 0.0, 0.0]]))
     centre, scale = y.mean().item(), y.std(correction=0).item()
     u = (y - centre) / scale
     assert torch.allclose(

@@ -63,6 +63,52 @@ def test_a_wild_cell_does_not_flatten_its_column(model, wild):
     assert result.evaluate(plane(500, 6))["rmse"] < 0.6
 
 
+@pytest.mark.parametrize("wild", [1e9, -99999.5])
+def test_a_wild_outcome_moves_neither_the_means_nor_their_spread(wild):
+    table, new = (own.assign(y=own.y + 100) for own in (plane(200, 5), plane(500, 6)))
+    table.loc[3, "y"] = wild
+    with pytest.warns(zoo.Notice, match="'y' runs from .* clipped"):
+        result = default(table)
+    assert result.evaluate(new)["rmse"] < 0.6 and np.median(result.predict(new).std) < 1.2
+    assert result.evaluate(table)["rmse"] > abs(wild) / 20
+
+
+@pytest.mark.parametrize("name", ["long tail", "far heap", "rare claims"])
+def test_real_tails_and_heaps_of_an_outcome_are_not_clipped(name):
+    rng = np.random.default_rng(0)
+    y = {
+        "long tail": rng.lognormal(0, 2.5, 3000),
+        "far heap": (rng.random(3000) > 0.03) * rng.normal(1000, 1, 3000),
+        "rare claims": (rng.random(3000) < 0.005) * rng.lognormal(8, 1, 3000),
+    }[name]
+    with warnings.catch_warnings(action="error", category=zoo.Notice):
+        result = default(plane(3000, 0).assign(y=y), steps=2, members=1)
+    assert not result.schema.outcomes.columns[0].limits
+
+
+def test_heaps_and_years_come_back_exactly_as_they_were_written():
+    table = plane(300, 12)
+    shares = (table.y / 4 + 0.4).clip(0.1, 0.7)
+    low, high = default(table.assign(y=shares), steps=60).predict(table).interval()
+    assert (low.min(), high.max()) == (0.1, 0.7)
+    years = default(table.assign(y=2019 + (table.y > 0) + (table.y > 2)), steps=60)
+    assert set(years.predict(table).sample(5).ravel()) == {2019, 2020, 2021}
+
+
+@pytest.mark.parametrize(
+    ("rows", "signal", "options"), [(20, 1, {}), (100, 0, {}), (150, 0, {"validation": 0})]
+)
+def test_few_rows_or_no_signal_do_not_make_it_certain(rows, signal, options):
+    def coverage(seed):
+        rng = np.random.default_rng(seed)
+        x = rng.normal(size=(rows + 500, 6))
+        y = signal * x[:, 0] + rng.normal(size=len(x))
+        result = fit(zoo.BNN(), "auto", x[:rows], y[:rows], **options)
+        return result.evaluate(x[rows:], y[rows:])["coverage_90"]
+
+    assert np.mean([coverage(seed) for seed in range(3)]) > 0.83
+
+
 @pytest.mark.parametrize("likelihood", ["auto", "poisson", "negative-binomial", "log-normal"])
 def test_far_rows_are_finite_no_surer_and_announced(likelihood):
     rng = np.random.default_rng(7)

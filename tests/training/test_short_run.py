@@ -12,7 +12,7 @@ import zoo
 from tests.problems import curved, fit, line
 from tests.training.test_checkpoint import X, Y, assert_same, count_steps, interrupt
 from zoo.contracts import Batch
-from zoo.models.gated import Gated
+from zoo.models.gated import Features, Gated
 from zoo.training.optimiser import orthogonalised
 from zoo.tuning.folds import hold_out
 
@@ -57,6 +57,15 @@ def test_muon_keeps_the_singular_vectors_and_evens_out_the_values(shape, size):
     assert torch.allclose(values, diagonal.diag_embed(), atol=1e-4)
     assert diagonal.min() > 0.6 and diagonal.max() < 1.3
     assert not orthogonalised(0 * result).any()
+
+
+def test_scores_are_uncorrelated_and_chance_correlations_are_left_alone():
+    torch.manual_seed(0)
+    x = torch.randn(4000, 3) @ torch.tensor([[1.0, 0.8, 0], [0, 0.6, 0], [0, 0, 5]])
+    (features := Features(3, range(3), 0)).start_from(x)
+    assert torch.allclose(features(x, None).T.cov(), 4 * torch.eye(3), atol=0.2)
+    (features := Features(50, range(50), 0)).start_from(torch.randn(60, 50))
+    assert torch.linalg.cond(features.whiten) < 2
 
 
 def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():

@@ -18,7 +18,17 @@ from zoo.models.priors import Weight
 _GATE_COST = 5e-5
 """The nats a row that an open gate must earn."""
 _MOST_REACH = 3.0
-_MOST_WHITENED = 512
+_MOST_WHITENED, _SCORE_SPREAD = 512, 2.0
+
+
+def _whitening(scores: Tensor) -> Tensor:
+    """Correlations shrink by the share of them that is chance (Schäfer and Strimmer 2005)."""
+    rows, columns = scores.shape
+    r = scores.T.corrcoef().view(columns, columns).nan_to_num().fill_diagonal_(1)
+    eye = torch.eye(columns).to(r)
+    chance = (1 - r.square()).square().sum() / rows / (r - eye).square().sum().clamp(min=1e-12)
+    sizes, axes = torch.linalg.eigh(torch.lerp(r, eye, chance.clamp(max=1)))
+    return axes * (sizes.clamp(min=0) + 0.01).rsqrt() @ axes.T
 
 
 class Features(nn.Module):
@@ -65,7 +75,8 @@ class Features(nn.Module):
         x = x[:: 1 + len(x) // 20_000]
         if self._numbers:
             self.bounds[:] = torch.stack(whole.aminmax(dim=0))
-            values = torch.cat([self._split(x)[0], self.bounds]).sort(0).values
+            rows = self._split(x)[0]
+            values = torch.cat([rows, self.bounds]).sort(0).values
             low, middle, high = values[[round(q * (len(values) - 1)) for q in (0.05, 0.5, 0.95)]]
             usual = (values - middle).abs().where(values != middle, torch.nan).nanmedian(0).values
             self.robust[0], self.robust[1] = (
@@ -75,11 +86,8 @@ class Features(nn.Module):
             self.robust[2] = self._scores(self.bounds).diff(dim=0)[0]
             self._start_ramps(values)
         if len(self.whiten):
-            scores = self._scores(values).double()
-            sizes, axes = torch.linalg.eigh(scores.T.corrcoef().view_as(self.whiten))
-            self.whiten[:] = (
-                axes * (sizes.clamp(min=0) + 0.01).rsqrt() @ axes.T / scores.std(0)[:, None]
-            )
+            spread = self._scores(values).std(0)[:, None] / _SCORE_SPREAD
+            self.whiten[:] = _whitening(self._scores(rows).double()) / spread
         self.centre += self(x, None).mean(0)
 
     def _start_ramps(self, values: Tensor) -> None:

@@ -20,7 +20,7 @@ from zoo.models.families.knots import has_heaps
 from zoo.models.families.warping import looks_normal
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
-from zoo.preparation.encoding import encode, scales
+from zoo.preparation.encoding import encode, scales, tamed
 from zoo.preparation.pilot import choose_likelihood
 
 
@@ -62,7 +62,7 @@ def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
     else:
         families, codec = _column_families(recipe, codec, outcomes, x)
         schema, counts = replace(schema, outcomes=codec), [len(c.classes) for c in codec.columns]
-        values = torch.as_tensor(codec.encode(outcomes))
+        values = tamed(codec, torch.as_tensor(codec.encode(outcomes)))
     layout = Layout(
         rows=len(x),
         inputs=None if schema.inputs is None else tuple(x.shape[1:]),
@@ -165,6 +165,11 @@ def _column_families(
         if column.kind == "number" and by_pilot:
             shaped = recipe.shapes_outcomes or has_heaps(values[:, at])
             family = "flexible" if shaped else choose_likelihood(x.numpy(), values[:, at])
+            if shaped and (column := column.without_strays(values[:, at])).limits:
+                table = replace(
+                    table, columns=(*table.columns[:at], column, *table.columns[at + 1 :])
+                )
+                values[:, at] = values[:, at].clip(min(column.limits), max(column.limits))
         elif by_shape and not column.classes and not looks_normal(values[:, at]):
             family = "warped"
         if not column.classes:

@@ -18,6 +18,14 @@ def encode(schema: Schema, inputs: Any, outcomes: Any) -> Batch:
     return Batch(torch.as_tensor(schema.inputs.features(inputs)), y)
 
 
+def tamed(codec: Codec, y: Tensor) -> Tensor:
+    """Encoded training outcomes with their wild cells clipped. Rows to score keep theirs."""
+    for at, column in enumerate(codec.columns if isinstance(codec, Table) else ()):
+        if column.limits:
+            y[:, at].clamp_(*((limit - column.shift) / column.scale for limit in column.limits))
+    return y
+
+
 def scales(codec: Codec) -> np.ndarray:
     """How many of the user's units make one of the model's, in each column."""
     if isinstance(codec, Table):

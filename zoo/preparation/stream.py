@@ -28,7 +28,7 @@ from zoo.models.families import CLASSES
 from zoo.models.recipe import Recipe, check_support
 from zoo.preparation import columns
 from zoo.preparation.columns import TrainingData
-from zoo.preparation.encoding import encode
+from zoo.preparation.encoding import encode, tamed
 from zoo.runtime.archive import digest
 from zoo.runtime.ranks import Ranks
 
@@ -119,7 +119,7 @@ class Stream:
         for start, chunk, outcomes in self._chunks(size):
             try:
                 rows = encode(schema, *schema.split(chunk, outcomes))
-                _check(schema, layout, rows.y)
+                _check(schema, layout, tamed(schema.outcomes, rows.y))
             except DataError as error:
                 raise DataError(
                     f"Among rows {start:,} to {start + len(chunk):,}: {error}"

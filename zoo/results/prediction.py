@@ -58,11 +58,8 @@ class Prediction:
         return self._posterior.mixture(self._rows)
 
     def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:
-        columns = [self._outcomes.columns[i] for i in self._numeric]
-        result = values[..., self._numeric] * np.array([column.scale for column in columns])
-        if shifted:
-            result += np.array([column.shift for column in columns])
-        return result[..., 0] if len(columns) == 1 else result
+        columns = ((self._outcomes.columns[i], values[..., i]) for i in self._numeric)
+        return _together([c.decode(own) if shifted else own * c.scale for c, own in columns])
 
     def _need(self, columns: list[int]) -> None:
         if not columns:
@@ -135,7 +132,7 @@ class Prediction:
         parts = [
             self._classes(i)[values[..., i].astype(int)]
             if column.classes
-            else values[..., i].astype(float) * column.scale + column.shift
+            else column.decode(values[..., i])
             for i, column in enumerate(self._outcomes.columns)
         ]
         return _together(parts)

@@ -25,7 +25,7 @@ MOST_KL_PER_LABEL = 4.0
 """The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
 
 FOLDS, SHORT_RUN_DROP_RATE, SHORT_RUN_PRIOR_SCALE = 8, 0.2, 20.0
-FEWEST_ROWS_TO_HOLD_OUT = 30
+FEWEST_ROWS_TO_FOLD, FEWEST_ROWS_TO_HOLD_OUT = 4, 30
 FEWEST_STEPS_TO_TUNE = 500
 FEWEST_STEPS_TO_COMPILE = 5000
 FEWEST_STEPS_TO_TRACE = 200
@@ -134,15 +134,16 @@ class Options:
         defaults, rows, choice = members[0].model.defaults(), spec.layout.rows, spec.choice
         assert defaults.stage and defaults.kl_weights
         held_out, start = self._held_out(rows), {}
-        if self.validation == "auto":
-            held_out = min(held_out, -(-rows // FOLDS), 4000 // len(members))
+        if self.validation == "auto" and rows >= FEWEST_ROWS_TO_FOLD:
+            held_out = max(1, min(-(-rows // FOLDS), 4000 // len(members), 2000))
         if "p" in members[0].hyperparameters() and "p" not in choice.options:
             start["p"] = SHORT_RUN_DROP_RATE
         if choice.entry.has_density and self.kl_weight == "auto":
-            start["kl_weight"] = defaults.kl_weights[0]
+            start["kl_weight"] = defaults.kl_weights[0] if held_out else UNTUNED_KL_WEIGHT
         relaxed = tuple(start)
         if not choice.entry.has_density and spec.recipe.open_prior:
-            start["prior_scale"] = SHORT_RUN_PRIOR_SCALE
+            # Stopping early is what regularises a short run. Without it the prior must.
+            start["prior_scale"] = SHORT_RUN_PRIOR_SCALE if held_out else 1.0
         if not isinstance(self.kl_weight, str):
             start["kl_weight"] = float(self.kl_weight)
         steps, lr = self.steps and int(self.steps), float(self.lr or defaults.lr)

@@ -17,7 +17,7 @@ _LEAST_GAIN, _TIE = 0.001, 0.008
 """In nats a row. Of weights that score alike, later ones make the better mixture."""
 _PER_STEP = 1e-5
 """A longer run must gain more, since each further gain costs more steps."""
-_UNSCORED_STEPS = 200
+_PATIENCE, _UNSCORED_STEPS = 100, 200
 _FEWEST_TO_JUDGE = 100
 _DIAGNOSED_ROWS, _MEASURED_ROWS = 2000, 600
 
@@ -82,7 +82,6 @@ class EarlyStopper(Tuner):
         self._kept = self.score(0)
         best = gained = self._kept.score
         gained_at, bests, left = 0, {0: best}, 1.0
-        patience = min(max(4 * len(run.data) // run.batch_size, 40), 100)
         while run.steps < most:
             # As the outcomes' unexplained spread falls, noise in training must fall with it.
             run.hyperparameters |= {name: plan.start[name] * left for name in plan.relaxed}
@@ -95,7 +94,7 @@ class EarlyStopper(Tuner):
                 self._kept = trial
             if best > gained + max(_LEAST_GAIN, _PER_STEP * run.steps):
                 gained, gained_at = best, run.steps
-            stale = run.steps - gained_at >= max(patience, gained_at // 2)
+            stale = run.steps - gained_at >= max(_PATIENCE, gained_at // 2)
             if stale and self.folds and not plan.steps:
                 break
         if self.folds and (not plan.steps or run.steps >= _FEWEST_TO_JUDGE):

@@ -9,13 +9,14 @@ import pandas as pd
 from zoo.data.columns.converting import convert, counts, floats, labels
 from zoo.data.reading import dates
 from zoo.data.spelling import Label, is_blank, label, meaning
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 
 Kind = Literal["number", "date", "category"]
 UNSEEN = -1.0
 MAX_CLASSES = 10_000
 WILD = 30
 """A cell is wild this many times the width of its column's middle 90% beyond that middle."""
+_FEWEST_TAME = 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ class Column:
     resolution: str = "us"
     zone: str | None = None
     cycles: tuple[float, ...] = ()
-    limits: tuple[float, ...] = ()  # As an input, it is clipped to these, since it had wild cells.
+    limits: tuple[float, ...] = ()  # It had wild cells: inputs and training outcomes are clipped.
 
     @classmethod
     def of(cls, series: pd.Series, kind: Kind, standardize: bool, lenient: bool) -> "Column":
@@ -95,8 +96,30 @@ class Column:
         least, most = low - WILD * (high - low), high + WILD * (high - low)
         if least <= self.low and self.high <= most:
             return self
+        return self._clipped(values, least, most)
+
+    def without_strays(self, values: np.ndarray) -> "Column":
+        """As an outcome, whose long tail is real. Only a few cells beyond a wide gap are wild."""
+        known = values[~np.isnan(values)]
+        low, high = (
+            -np.quantile(-known, 0.99, method="lower"),
+            np.quantile(known, 0.99, method="lower"),
+        )
+        distinct = np.unique(known)
+        if ((distinct >= low) & (distinct <= high)).sum() < _FEWEST_TAME:
+            return self
+        least = -_before_gap(-distinct[distinct <= low][::-1], -high)
+        most = _before_gap(distinct[distinct >= high], low)
+        return self if (least, most) == (self.low, self.high) else self._clipped(known, least, most)
+
+    def _clipped(self, values: np.ndarray, least: float, most: float) -> "Column":
         tame = values[(values >= least) & (values <= most)]
         limits = float(tame.min() - np.ptp(tame) / 2), float(tame.max() + np.ptp(tame) / 2)
+        notify(
+            f"Column {self.name!r} runs from {self.low:g} to {self.high:g}, but nearly all of it "
+            f"lies far inside that, so it is clipped at {limits[0]:g} and {limits[1]:g}. Correct "
+            "its wild cells, or give its logarithm."
+        )
         clipped = Column.of(pd.Series(values.clip(*limits)), "number", True, False)
         return replace(
             self, shift=clipped.shift, scale=clipped.scale, mean=clipped.mean, limits=limits
@@ -121,6 +144,15 @@ class Column:
 
         rows, found = labels(series)
         return np.array([*map(code_of, found), np.nan])[rows]
+
+    def decode(self, encoded: np.ndarray) -> np.ndarray:
+        """In the user's units. What float32 cannot tell from an end or a round value is that."""
+        values = encoded.astype(float) * self.scale + self.shift
+        for near in (values.round(self.decimals), self.low, self.high):
+            with np.errstate(over="ignore"):
+                same = np.asarray((near - self.shift) / self.scale, np.float32) == encoded
+            values = np.where(same, near, values)
+        return values
 
     def restore(self, values: np.ndarray, sample: bool) -> Any:
         """An array in the column's own dtype from `values` in the user's units."""
@@ -167,6 +199,11 @@ class Column:
                 return pd.array(values, "boolean")
             return values.astype(float if gaps and dtype.kind in "iu" else dtype)
         return pd.Series(values).astype(dtype).array
+
+
+def _before_gap(rising: np.ndarray, origin: float) -> float:
+    """The last value before a gap of `WILD` times the width of everything back to `origin`."""
+    return float(rising[np.argmax([*(np.diff(rising) > WILD * (rising[:-1] - origin)), True])])
 
 
 def _limits(dtype: Any) -> tuple[float, float]:

@@ -120,12 +120,7 @@ def describe_table(
         if inferred:
             kinds.notice_twins(column)
             kinds.notice_numbered_dates(column)
-        if not modelled and (column := column.tamed(series, standardize)).limits:
-            notify(
-                f"Column {name!r} runs from {column.low:g} to {column.high:g}, but nearly all "
-                f"of it lies far inside that, so it is clipped at {column.limits[0]:g} and "
-                f"{column.limits[1]:g}. Correct its wild cells, or give its logarithm."
-            )
+        column = column if modelled else column.tamed(series, standardize)
         converted[name], columns[name] = series, column
     if len(numbered) < len(columns):
         faults |= dict.fromkeys(numbered, "identifier")

@@ -15,8 +15,9 @@ from zoo.models.families.base import Family, Noise
 from zoo.models.families.knots import FAR, KNOTS, knots_of
 from zoo.runtime.lazy import cached_property
 
-_START = ((-0.3, 0.0, 0.3), (-0.9, -1.4, -0.9), (0.0, 0.0, 0.0))
-"""Each component's location, log scale and logit where the outputs are zero."""
+_START = ((-0.4, 0.0, 0.4), (-0.55, -1.05, -0.55), (0.0, 0.0, 0.0))
+"""Each component's location, log scale and logit where the outputs are zero. The mixture is then as
+wide as the column, so a fit that finds no signal and stops at once is not too certain."""
 _BLOCK = 1 << 17  # Numbers handled at once, so that intermediates stay in cache.
 
 
@@ -61,7 +62,8 @@ class Flexible(Family):
     def unit(values: np.ndarray) -> float | None:
         """Standardising would hide zeros, signs and whole numbers. It is left to extreme scales."""
         size, spread = np.nanmax(np.abs(values)), np.nanmax(values) - np.nanmin(values)
-        return 1.0 if 1e-9 < size < min(1e12, 1e3 * spread) else None
+        most = max(1e3 * spread, 1e6 if spread and np.nanmax(values % 1) == 0 else 0)
+        return 1.0 if 1e-9 < size < min(1e12, most) else None
 
     @staticmethod
     def quantiles(parts: Sequence["WarpedMixture"], levels: Tensor) -> Tensor:
@@ -94,7 +96,7 @@ class Flexible(Family):
     def forward(self, f: Tensor) -> "WarpedMixture":
         f = F.pad(f[..., None], (0, 0, 0, 2)) if self.width == 1 else f.unflatten(-1, (3, -1))
         loc, log_scale, logits = (f.clamp(-FAR / 10, FAR / 10) + self.start).unbind(-2)
-        scale = log_scale.clamp(-7, 3).exp() * self.widen[..., None]
+        scale = log_scale.clamp(-7, 1.5).exp() * self.widen[..., None]
         return WarpedMixture(self, loc, scale, logits.log_softmax(-1))
 
     @staticmethod

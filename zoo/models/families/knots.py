@@ -75,7 +75,8 @@ def _tail(knots: np.ndarray, bound: bool) -> np.ndarray:
     if bound or value == 0:
         return np.array([[value], [FAR]])
     outer = value - np.interp(score - 1, scores, values)
-    slope = max(outer, np.ptp(values) / np.ptp(scores))
+    lower = values < value
+    slope = max(outer, np.median((value - values[lower]) / (score - scores[lower])))
     if value > 0:
         return np.array([[value + slope * (FAR - score)], [FAR]])
     reach = max(-value / slope, 0.3)
