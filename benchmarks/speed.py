@@ -6,13 +6,13 @@ The sides of a comparison take turns on the same cores, and each figure is a med
 import argparse
 import multiprocessing
 import os
-import resource
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
+from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -178,12 +178,16 @@ def _apart(work: Callable[..., Any], threads: int, *args: Any, **environment: st
         return pool.apply(work, args)
 
 
+def _resident(field: str) -> int:
+    """In bytes. Unlike `ru_maxrss`, the peak here does not begin at the parent process's."""
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
 def _predict_many(rows: int) -> tuple[float, float]:
     fit, x = _small_fit(), table(rows)[0].numpy()
-    with open("/proc/self/statm") as memory:  # noqa: PTH123
-        before = int(memory.read().split()[1]) * resource.getpagesize()
+    before = _resident("VmRSS")
     taken = seconds(lambda: fit.predict(x).to_frame())
-    return taken, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before
+    return taken, _resident("VmHWM") - before
 
 
 def million(options: argparse.Namespace) -> None:
