@@ -21,6 +21,7 @@ from zoo.training.member import MemberSpec
 
 PROBLEMS = {
     "bnn": lambda: (zoo.BNN(hidden=(6, 5), bins=3, likelihood="normal"), *curved(40)),
+    "gated": lambda: (zoo.BNN(hidden=(6, 5), gated=True), *curved(40)),
     "vae": lambda: (zoo.VAE(latent=2, hidden=(5,), prior="laplace"), animals(40), None),
 }
 
@@ -66,6 +67,7 @@ def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide
     ("model", "guide", "count", "path"),
     [
         pytest.param("bnn", "mean-field", 3, "compiled", marks=pytest.mark.slow),
+        pytest.param("gated", "dropout", 2, "compiled", marks=pytest.mark.slow),
         pytest.param("vae", "dropout", 1, "compiled", marks=pytest.mark.slow),
         ("bnn", "low-rank", 2, "traced"),
         ("vae", "full-rank", 2, "traced"),

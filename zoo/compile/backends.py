@@ -119,10 +119,12 @@ def _product_then_sum(bias: Tensor, a: Tensor, b: Tensor, **scales: Any) -> Any:
     return bias + (a @ b if thin is NotImplemented else thin)
 
 
-_THIN_PRODUCTS: dict[Any, Callable[..., Any]] = {
+_DECOMPOSITIONS: dict[Any, Callable[..., Any]] = {
     torch.ops.aten.mm.default: _thin_product,
     torch.ops.aten.bmm.default: _thin_product,
     torch.ops.aten.addmm.default: _product_then_sum,
+    # Inductor's vector code has exp(x) - 1, which rounds the mass of a narrow cell to nothing.
+    torch.ops.aten.expm1.default: lambda x: (x / 2).tanh() * (x.exp() + 1),
 }
 
 
@@ -142,7 +144,7 @@ def _compile(
     with warnings.catch_warnings(), torch.no_grad(), torch.random.fork_rng(devices=[]):
         warnings.simplefilter("ignore")
         program = torch.export.export(module, examples, dynamic_shapes=shapes)
-        program = program.run_decompositions(_THIN_PRODUCTS)
+        program = program.run_decompositions(_DECOMPOSITIONS)
         # It warns of each operation, such as a Cholesky factor, that it leaves to torch.
         logger = logging.getLogger("torch._inductor.ir")
         level = logger.level
