@@ -109,7 +109,7 @@ def main() -> None:
     for name in options.parts:
         (job, keys), ledger = parts[name], harness.Ledger(options.out / f"scale-{name}.jsonl")
         if options.warm:
-            for key in keys[:1] if name == "rows" else keys:
+            for key in keys[:2] if name == "rows" else keys:
                 job(**key, steps=2)
             continue
         for key in keys:
