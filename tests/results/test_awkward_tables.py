@@ -73,6 +73,17 @@ def test_a_wild_outcome_moves_neither_the_means_nor_their_spread(wild):
     assert result.evaluate(table)["rmse"] > abs(wild) / 20
 
 
+def test_clipping_an_outcome_keeps_whole_numbers_and_unstandardised_units():
+    table = plane(220, 5).assign(y=np.arange(220) % 22)
+    table.loc[3, "y"] = 10**6
+    with pytest.warns(zoo.Notice, match="clipped"):
+        counts = default(table, steps=2)
+    assert (counts.predict(table).sample(20) % 1 == 0).all()
+    with pytest.warns(zoo.Notice, match="clipped"):
+        raw = default(table.assign(y=table.y + 1e5 + 0.5), steps=2, standardize=False)
+    assert [(c.shift, c.scale) for c in raw.schema.outcomes.columns] == [(0, 1)]
+
+
 @pytest.mark.parametrize("name", ["long tail", "far heap", "rare claims"])
 def test_real_tails_and_heaps_of_an_outcome_are_not_clipped(name):
     rng = np.random.default_rng(0)

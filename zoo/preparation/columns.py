@@ -60,7 +60,7 @@ def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
             raise DataError("y holds images. Give one value or one row of values for each input.")
         families, counts = (_pixel_family(recipe, codec),) * values.shape[1], [0] * values.shape[1]
     else:
-        families, codec = _column_families(recipe, codec, outcomes, x)
+        families, codec = _column_families(recipe, codec, outcomes, x, reading["standardize"])
         schema, counts = replace(schema, outcomes=codec), [len(c.classes) for c in codec.columns]
         values = tamed(codec, torch.as_tensor(codec.encode(outcomes)))
     layout = Layout(
@@ -141,7 +141,7 @@ def _pixel_family(recipe: Recipe, images: Images) -> Any:
 
 
 def _column_families(
-    recipe: Recipe, table: Table, outcomes: Any, x: Tensor
+    recipe: Recipe, table: Table, outcomes: Any, x: Tensor, standardize: bool
 ) -> tuple[tuple[Any, ...], Table]:
     """Each column's family, and the table with its numbers scaled as that family needs."""
     families, values = [], table.values(outcomes)
@@ -165,7 +165,7 @@ def _column_families(
         if column.kind == "number" and by_pilot:
             shaped = recipe.shapes_outcomes or has_heaps(values[:, at])
             family = "flexible" if shaped else choose_likelihood(x.numpy(), values[:, at])
-            if shaped and (column := column.without_strays(values[:, at])).limits:
+            if shaped and (column := column.without_strays(values[:, at], standardize)).limits:
                 table = replace(
                     table, columns=(*table.columns[:at], column, *table.columns[at + 1 :])
                 )

@@ -17,6 +17,7 @@ MAX_CLASSES = 10_000
 WILD = 30
 """A cell is wild this many times the width of its column's middle 90% beyond that middle."""
 _FEWEST_TAME = 10
+"""Distinct values. The width of fewer says too little of what an outcome can be."""
 
 
 @dataclass(frozen=True)
@@ -96,9 +97,9 @@ class Column:
         least, most = low - WILD * (high - low), high + WILD * (high - low)
         if least <= self.low and self.high <= most:
             return self
-        return self._clipped(values, least, most)
+        return self._clipped(values, least, most, standardize)
 
-    def without_strays(self, values: np.ndarray) -> "Column":
+    def without_strays(self, values: np.ndarray, standardize: bool) -> "Column":
         """As an outcome, whose long tail is real. Only a few cells beyond a wide gap are wild."""
         known = values[~np.isnan(values)]
         low, high = (
@@ -110,17 +111,22 @@ class Column:
             return self
         least = -_before_gap(-distinct[distinct <= low][::-1], -high)
         most = _before_gap(distinct[distinct >= high], low)
-        return self if (least, most) == (self.low, self.high) else self._clipped(known, least, most)
+        if (least, most) == (self.low, self.high):
+            return self
+        return self._clipped(known, least, most, standardize)
 
-    def _clipped(self, values: np.ndarray, least: float, most: float) -> "Column":
+    def _clipped(
+        self, values: np.ndarray, least: float, most: float, standardize: bool
+    ) -> "Column":
         tame = values[(values >= least) & (values <= most)]
-        limits = float(tame.min() - np.ptp(tame) / 2), float(tame.max() + np.ptp(tame) / 2)
+        margin = np.ptp(tame) / 2 if (tame % 1).any() else np.ceil(np.ptp(tame) / 2)
+        limits = float(tame.min() - margin), float(tame.max() + margin)
         notify(
             f"Column {self.name!r} runs from {self.low:g} to {self.high:g}, but nearly all of it "
             f"lies far inside that, so it is clipped at {limits[0]:g} and {limits[1]:g}. Correct "
             "its wild cells, or give its logarithm."
         )
-        clipped = Column.of(pd.Series(values.clip(*limits)), "number", True, False)
+        clipped = Column.of(pd.Series(values.clip(*limits)), "number", standardize, False)
         return replace(
             self, shift=clipped.shift, scale=clipped.scale, mean=clipped.mean, limits=limits
         )
