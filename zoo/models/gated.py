@@ -86,6 +86,7 @@ class Features(nn.Module):
             self.robust[2] = self._scores(self.bounds).diff(dim=0)[0]
             self._start_ramps(values)
         if len(self.whiten):
+            # `values` has the bounds too, so no column of it is constant.
             spread = self._scores(values).std(0)[:, None] / _SCORE_SPREAD
             self.whiten[:] = _whitening(self._scores(rows).double()) / spread
         self.centre += self(x, None).mean(0)

@@ -166,9 +166,7 @@ def _column_families(
             shaped = recipe.shapes_outcomes or has_heaps(values[:, at])
             family = "flexible" if shaped else choose_likelihood(x.numpy(), values[:, at])
             if shaped and (column := column.without_strays(values[:, at], standardize)).limits:
-                table = replace(
-                    table, columns=(*table.columns[:at], column, *table.columns[at + 1 :])
-                )
+                table = table.with_column(at, column)
                 values[:, at] = values[:, at].clip(min(column.limits), max(column.limits))
         elif by_shape and not column.classes and not looks_normal(values[:, at]):
             family = "warped"

@@ -119,7 +119,8 @@ class Stream:
         for start, chunk, outcomes in self._chunks(size):
             try:
                 rows = encode(schema, *schema.split(chunk, outcomes))
-                _check(schema, layout, tamed(schema.outcomes, rows.y))
+                rows = replace(rows, y=tamed(schema.outcomes, rows.y))
+                _check(schema, layout, rows.y)
             except DataError as error:
                 raise DataError(
                     f"Among rows {start:,} to {start + len(chunk):,}: {error}"

@@ -51,10 +51,14 @@ class Table:
             start, flag = start + len(column.classes), flag + column.gaps
         return tuple(found)
 
-    def rescaled(self, position: int, shift: float, scale: float) -> "Table":
+    def with_column(self, position: int, column: Column) -> "Table":
         columns = list(self.columns)
-        columns[position] = replace(columns[position], shift=float(shift), scale=float(scale))
+        columns[position] = column
         return replace(self, columns=tuple(columns))
+
+    def rescaled(self, position: int, shift: float, scale: float) -> "Table":
+        column = replace(self.columns[position], shift=float(shift), scale=float(scale))
+        return self.with_column(position, column)
 
     def as_text(self, name: str) -> bool:
         """Whether to leave a file's column unparsed: it holds labels, or the fit ignores it."""
