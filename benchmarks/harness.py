@@ -50,6 +50,11 @@ class Ledger:
         return pd.DataFrame(self._rows())
 
 
+def resident(field: str) -> int:
+    """Bytes of "VmRSS", or of its peak "VmHWM". `ru_maxrss` would begin at the parent's peak."""
+    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
+
+
 def with_error(values: pd.Series) -> str:
     """Mean ± standard error, to the digit that the error allows."""
     error = values.sem()

@@ -6,7 +6,6 @@ Each timed fit has a new process, one thread and an empty cache. Imports are lef
 import importlib.util
 import multiprocessing
 import os
-import resource
 import tempfile
 import time
 import warnings
@@ -20,7 +19,7 @@ import pandas as pd
 import torch
 
 import zoo
-from benchmarks.harness import Ledger, parser, start
+from benchmarks.harness import Ledger, parser, resident, start
 
 PEERS = ["catboost", "catboost_other", "forest", "linear"]
 
@@ -56,7 +55,7 @@ def ours(folder: Path, name: str, guide: str) -> dict[str, Any]:
     prediction = result.predict(test)
     answer = prediction.probs if classes else prediction.quantile(panel.LEVELS)
     found = {"seconds": time.process_time() - began, "steps": result.settings["steps"]}
-    found["peak_mb"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+    found["peak_mb"] = resident("VmHWM") / 2**20
     found["failed"] = [check.name for check in result.diagnose() if check.verdict == "FAIL"]
     if classes:
         return found | {"loss": panel.log_loss(y, prediction.classes, answer)}

@@ -5,7 +5,6 @@ Each fit runs in a process of its own, so that its peak memory is its own.
 
 import json
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -69,7 +68,7 @@ def measure(path: str, options: dict[str, Any]) -> None:
         "ms a step": 1000 * sum(span[1] for span in spans) / options["steps"],
         "CPU ms a step": 1000 * sum(span[2] for span in spans) / options["steps"],
         "total s": time.perf_counter() - start,
-        "peak GB": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9,
+        "peak GB": harness.resident("VmHWM") / 1e9,
         "last loss": float(fit.history["loss"][-100:].mean()),
     }
     sys.stdout.write(json.dumps(found) + "\n")

@@ -12,7 +12,6 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping
 from functools import partial
-from pathlib import Path
 from statistics import median
 from typing import Any
 
@@ -22,7 +21,7 @@ import torch
 
 import zoo
 from benchmarks import peers
-from benchmarks.harness import parser, start
+from benchmarks.harness import parser, resident, start
 from benchmarks.ordinary_models import MODELS
 from benchmarks.peers import Trainer
 from guides.catalogue import Choice
@@ -178,16 +177,11 @@ def _apart(work: Callable[..., Any], threads: int, *args: Any, **environment: st
         return pool.apply(work, args)
 
 
-def _resident(field: str) -> int:
-    """In bytes. Unlike `ru_maxrss`, the peak here does not begin at the parent process's."""
-    return 1024 * int(Path("/proc/self/status").read_text().split(f"{field}:")[1].split()[0])
-
-
 def _predict_many(rows: int) -> tuple[float, float]:
     fit, x = _small_fit(), table(rows)[0].numpy()
-    before = _resident("VmRSS")
+    before = resident("VmRSS")
     taken = seconds(lambda: fit.predict(x).to_frame())
-    return taken, _resident("VmHWM") - before
+    return taken, resident("VmHWM") - before
 
 
 def million(options: argparse.Namespace) -> None:
