@@ -11,7 +11,7 @@ from zoo.data.messages import listing
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc.draws import Draws
-from zoo.mcmc.nuts import Potential, run_chains
+from zoo.mcmc.network import Potential, run_chains
 from zoo.models.recipe import Recipe
 from zoo.options import require
 from zoo.preparation import columns

@@ -1,132 +1,207 @@
-"""Pyro's No-U-Turn sampler (Hoffman and Gelman 2014) on a traced potential."""
+"""The No-U-Turn sampler (Hoffman and Gelman 2014), in its multinomial form (Betancourt 2017).
 
-from collections.abc import Callable, Sequence
-from itertools import filterfalse
-from typing import Any
+A chain is a generator that yields each point whose gradient it needs. So one call of the density
+serves all chains, and none waits for another's longer trajectory.
+"""
 
-import pyro
-import torch
-from pyro.infer import MCMC, NUTS
-from torch import Tensor
-from torch.nn.utils import parameters_to_vector, vector_to_parameters
+import math
+from collections.abc import Callable, Generator
+from typing import Any, NamedTuple
 
-from guides.sites import init_like_network, is_real
-from zoo.compile import tracing
-from zoo.contracts import Batch
-from zoo.errors import DataError
-from zoo.models.handlers import traced
-from zoo.training.member import Member
-from zoo.training.objective import log_joint
-from zoo.training.step import runner
+import numpy as np
 
-Hook = Callable[[], Any]
+LogDensity = Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]
+"""Points (count, size) ↦ their log densities (count,) and gradients (count, size)."""
+Asking = Generator[np.ndarray, tuple[float, np.ndarray], Any]
 
-NOISE_PRIOR = 2.0
-"""The standard deviation of a Normal prior on each log scale or log shape, around its start."""
-_TREE_DEPTH = 8
-_MOST_DENSE = 30
-"""The most dimensions for which a warm-up is long enough to learn a full mass matrix."""
+_ACCEPTANCE, _CAREFUL_ACCEPTANCE = 0.8, 0.95
+_WINDOWS, _STEP_SIZE, _TRIAL = (0.1, 0.2, 0.3), 0.25, 0.15
+"""Shares of the warm-up. The mass matrix is renewed after each window."""
+_DIVERGENT = 1000.0
+"""The error in energy at which a trajectory has blown up."""
+_DRAWS_PER_DIMENSION, _MOST_DENSE = 8, 300
 
 
-class _Known(torch.autograd.Function):
-    """A value whose gradient has been worked out already."""
+class Chains(NamedTuple):
+    """Each field begins with the axes (chains, draws)."""
 
-    @staticmethod
-    def forward(ctx: Any, point: Tensor, run: Callable[[Tensor], Sequence[Tensor]]) -> Tensor:
-        value, ctx.grad = run(point.detach())
-        return value
-
-    @staticmethod
-    def backward(ctx: Any, outer: Tensor) -> tuple[Tensor, None]:
-        return outer * ctx.grad, None
+    points: np.ndarray
+    log_density: np.ndarray
+    grad: np.ndarray
+    """In the coordinates that the mass matrix whitens."""
+    diverging: np.ndarray
 
 
-class Potential:
-    """−log p(y | x, w, θ) / kl_weight − log p(w) − log p(θ), where θ sets the noise.
+class _State(NamedTuple):
+    point: np.ndarray
+    momentum: np.ndarray
+    log_density: float
+    grad: np.ndarray
 
-    A point is the flat weights followed by θ. Pyro runs once, to be traced. `path` is "compiled"
-    or "traced": as asked, and afterwards as it came out.
+
+class _Tree(NamedTuple):
+    first: _State
+    last: _State
+    chosen: _State
+    log_weight: float
+    momentum: np.ndarray
+    """Summed over its states."""
+
+
+def _turned(a: _Tree, b: _Tree) -> bool:
+    """Whether `a` followed by `b` doubles back, as a whole or across the join."""
+    spans = [(a.momentum + b.momentum, a.first, b.last)]
+    if b.first is not b.last:
+        spans += [
+            (a.momentum + b.first.momentum, a.first, b.first),
+            (b.momentum + a.last.momentum, a.last, b.last),
+        ]
+    return any(sum_.dot(x.momentum) <= 0 or sum_.dot(y.momentum) <= 0 for sum_, x, y in spans)
+
+
+class _Chain:
+    """Moves under a unit mass matrix: `sample` changes the coordinates instead."""
+
+    def __init__(self, rng: np.random.Generator, depth: int) -> None:
+        self._rng, self._depth, self.step = rng, depth, 0.5
+
+    def run(self, point: np.ndarray, count: int, acceptance: float | None, tick: Any) -> Asking:
+        """`count` draws. With an `acceptance` to aim for, dual averaging tunes the step size."""
+        state, draws = _State(point, point, *(yield point)), []
+        centre, shortfall, settled = math.log(2 * self.step), 0.0, 0.0
+        for turn in range(1, count + 1):
+            state = yield from self._transition(state)
+            draws.append((state.point, state.log_density, state.grad, self._diverged))
+            tick()
+            if acceptance:
+                shortfall += (acceptance - self._accepted / self._leaps - shortfall) / (turn + 10)
+                log_step = centre - 20 * math.sqrt(turn) * shortfall
+                settled += (log_step - settled) * turn**-0.75
+                self.step = math.exp(min(max(log_step if turn < count else settled, -40), 40))
+        return [np.array(column) for column in zip(*draws, strict=True)]
+
+    def _transition(self, state: _State) -> Asking:
+        momentum = self._rng.standard_normal(len(state.point))
+        state = state._replace(momentum=momentum)
+        self._start = state.log_density - momentum.dot(momentum) / 2
+        self._accepted, self._leaps, self._diverged = 0.0, 0, False
+        tree, step = _Tree(state, state, state, 0.0, momentum), self.step
+        for depth in range(self._depth):
+            if self._rng.random() < 0.5:
+                tree, step = _Tree(tree.last, tree.first, *tree[2:]), -step
+            if (new := (yield from self._subtree(tree.last, step, depth))) is None:
+                break
+            turned, tree = _turned(tree, new), self._joined(tree, new, favour_new=True)
+            if turned:
+                break
+        return tree.chosen
+
+    def _joined(self, a: _Tree, b: _Tree, favour_new: bool = False) -> _Tree:
+        gap = b.log_weight - a.log_weight
+        total = max(a.log_weight, b.log_weight) + math.log1p(math.exp(-abs(gap)))
+        chance = math.exp(min(gap, 0.0) if favour_new else b.log_weight - total)
+        chosen = b.chosen if self._rng.random() < chance else a.chosen
+        return _Tree(a.first, b.last, chosen, total, a.momentum + b.momentum)
+
+    def _subtree(self, state: _State, step: float, depth: int) -> Asking:
+        """2^depth leapfrog steps on from `state`, or None if they diverge or double back."""
+        if depth:
+            a = yield from self._subtree(state, step, depth - 1)
+            b = a and (yield from self._subtree(a.last, step, depth - 1))
+            return self._joined(a, b) if b and not _turned(a, b) else None
+        momentum = state.momentum + step / 2 * state.grad
+        point = state.point + step * momentum
+        log_density, grad = yield point
+        momentum += step / 2 * grad
+        gain = float(log_density - momentum.dot(momentum) / 2 - self._start)
+        self._leaps += 1
+        if not -_DIVERGENT < gain < math.inf:
+            self._diverged = True
+            return None
+        self._accepted += math.exp(min(gain, 0.0))
+        state = _State(point, momentum, log_density, grad)
+        return _Tree(state, state, state, gain, momentum)
+
+
+def _together(runs: list[Asking], density: LogDensity) -> Chains:
+    asked, results = {at: next(run) for at, run in enumerate(runs)}, {}
+    while asked:
+        for at, value, grad in zip(list(asked), *density(np.array([*asked.values()])), strict=True):
+            try:
+                asked[at] = runs[at].send((value, grad))
+            except StopIteration as end:
+                results[at] = end.value
+                del asked[at]
+    return Chains(*map(np.stack, zip(*(results[at] for at in sorted(results)), strict=True)))
+
+
+def _times(rows: np.ndarray, factor: np.ndarray) -> np.ndarray:
+    return rows @ factor if factor.ndim == 2 else rows * factor
+
+
+def _power(matrix: np.ndarray, exponent: float) -> np.ndarray:
+    values, axes = np.linalg.eigh(matrix)
+    return (axes * values.clip(1e-30) ** exponent) @ axes.T
+
+
+def _stretch(window: Chains) -> np.ndarray:
+    """S such that, with points x = u·S, the draws u and their gradients have equal covariances.
+
+    For a Normal that whitens it exactly, from few draws. It is a diagonal where draws are scarce.
     """
-
-    def __init__(
-        self, member: Member, rows: Batch, kl_weight: float, path: str, on_compile: Hook
-    ) -> None:
-        model, guide = member.model, member.shared.chain
-        theta = list(model.likelihood.parameters())
-        self.centre = parameters_to_vector([rows.y.new_zeros(0), *theta]).detach()
-
-        def parts(flat: Tensor, *_: Tensor) -> Sequence[Tensor]:
-            with torch.enable_grad():
-                fit, prior = log_joint(model, guide.by_site(flat), rows)
-                fit = fit.to(flat)
-                offsets = parameters_to_vector([flat[:0], *theta]) - self.centre
-                energy = (offsets / NOISE_PRIOR).square().sum() / 2 - prior - fit / kl_weight
-                grads = torch.autograd.grad(energy, [flat, *theta])
-            return energy.detach(), parameters_to_vector(grads), fit.detach()
-
-        inputs = [guide.weights[0].clone().requires_grad_(), *theta]
-        graph = tracing.trace(parts, inputs)
-        self._constants = [constant.contiguous() for constant in graph.constants]
-
-        def at(point: Tensor, *constants: Tensor) -> Sequence[Tensor]:
-            pieces = point.split([tensor.numel() for tensor in inputs])
-            shaped = (piece.view(like.shape) for piece, like in zip(pieces, inputs, strict=True))
-            return graph.module(*shaped, *constants)
-
-        example = [parameters_to_vector(inputs).detach(), *self._constants]
-        whole = tracing.trace(at, example)
-        self._run, self.path = runner(
-            whole.fingerprint(), lambda: whole.module, example, path, on_compile
-        )
-
-    def at(self, point: Tensor) -> Sequence[Tensor]:
-        """The potential, its gradient, and the log likelihood."""
-        return self._run([point, *self._constants])
-
-    def __call__(self, position: dict[str, Tensor]) -> Tensor:
-        return _Known.apply(position["point"], lambda point: self.at(point)[:2])
+    chains, draws, size = window.points.shape
+    kept = (own[:, draws // 4 :] for own in (window.points, window.grad))
+    x, g = ((own - own.mean(1, keepdims=True)).reshape(-1, size) for own in kept)
+    scales = np.sqrt(np.sqrt((x**2).sum(0) / (g**2).sum(0)))
+    scales = np.where((scales > 0) & (scales < np.inf), scales, 1.0)
+    if chains * draws < _DRAWS_PER_DIMENSION * size or size > _MOST_DENSE:
+        return scales
+    of_x, of_g = (own.T @ own for own in (x / scales, g * scales))
+    ridge = np.diag(of_x.diagonal() * size / len(x) / 4 + 1e-12)
+    root, inverse = (_power(of_g + ridge, sign / 2) for sign in (1, -1))
+    return _power(inverse @ _power(root @ (of_x + ridge) @ root, 0.5) @ inverse, 0.5) * scales
 
 
-@torch.no_grad()
-def _hold_noise(members: Sequence[Member]) -> None:
-    """Predictions take one value of θ: its median over all chains."""
-    median = torch.cat([member.guide.noise for member in members]).median(0).values
-    for member in members if len(median) else ():
-        vector_to_parameters(median.clone(), member.model.likelihood.parameters())
+@np.errstate(all="ignore")  # a trajectory may leave the support, and is then divergent
+def sample(
+    density: LogDensity,
+    starts: np.ndarray,
+    factor: np.ndarray,
+    *,
+    warm_up: int,
+    draws: int,
+    depth: int,
+    seed: int,
+    tick: Callable[[], Any],
+) -> Chains:
+    """A chain from each start. All chains share a mass matrix, which they adapt together.
 
-
-def run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> dict[str, Tensor]:
-    """Fill each member's `Draws` with a chain, after a warm-up as long. Call it under `isolated`.
-
-    Returns each draw's potential and log likelihood, per row: (chains, draws).
+    `factor` is a first guess F at the target's spread, with covariance FᵀF, or F's diagonal.
     """
-    history = []
-    for member in members:
-        guide, sites = member.guide, traced(member.model, member.example())
-        shared = [sites[name] for name in member.model.sites.shapes]
-        for site in filterfalse(is_real, shared):
-            raise DataError(f"nuts cannot sample {site['name']!r}, which is bounded. Use a guide.")
-        weights = parameters_to_vector(map(init_like_network, shared)).detach()
-        start = torch.cat([weights, potential.centre])
-        kernel = NUTS(
-            potential_fn=potential,
-            full_mass=len(start) <= _MOST_DENSE,
-            max_tree_depth=_TREE_DEPTH,
-        )
-        sampler = MCMC(
-            kernel,
-            len(guide.weights),
-            initial_params={"point": start},
-            hook_fn=lambda *_: tick(),
-            disable_progbar=True,
-        )
-        with pyro.validation_enabled(False):
-            sampler.run()
-        points = sampler.get_samples()["point"]
-        guide.weights[:], guide.noise[:] = points.tensor_split([guide.weights.shape[1]], 1)
-        guide.diverging[sampler.diagnostics()["divergences"]["chain 0"]] = True
-        scores = (potential.at(point) for point in points)
-        history.append(torch.tensor([(energy, fit) for energy, _, fit in scores]))
-    _hold_noise(members)
-    energy, fit = (torch.stack(history) / members[0].model.layout.rows).unbind(-1)
-    return {"loss": energy, "likelihood": fit}
+    chains = [_Chain(rng, depth) for rng in np.random.default_rng(seed).spawn(len(starts))]
+
+    def run(count: int, acceptance: float | None) -> Chains:
+        def whitened(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+            values, grads = density(_times(u, factor))
+            return values, _times(grads, factor.T)
+
+        us = np.linalg.solve(factor.T, starts.T).T if factor.ndim == 2 else starts / factor
+        runs = [chain.run(u, count, acceptance, tick) for chain, u in zip(chains, us, strict=True)]
+        return _together(runs, whitened)
+
+    def warm(share: float, acceptance: float | None) -> Chains:
+        nonlocal starts
+        window = run(math.ceil(share * warm_up), acceptance)
+        starts = _times(window.points[:, -1], factor)
+        return window
+
+    for share in _WINDOWS:
+        if (window := warm(share, _ACCEPTANCE)).points.shape[1] >= 10:
+            stretch = _stretch(window)
+            factor = _times(stretch, factor) if stretch.ndim == 2 else (factor.T * stretch).T
+    warm(_STEP_SIZE, _ACCEPTANCE)
+    # Tuning overshoots by design, so only a trial at the settled step shows a hard geometry.
+    if warm(_TRIAL, None).diverging.any():
+        warm(_STEP_SIZE, _CAREFUL_ACCEPTANCE)
+    found = run(draws, None)
+    return found._replace(points=_times(found.points, factor))
