@@ -2,6 +2,7 @@ import numpy as np
 import pyro
 import pytest
 import torch
+from pyro.poutine.trace_messenger import TraceMessenger
 
 from zoo.svi import SVI
 
@@ -19,19 +20,21 @@ def agree(monkeypatch):
     """Run `script(SVI)`, which yields numbers, with Pyro's class and ours under one seed.
 
     What it yields and the parameters that it leaves must agree. Returns how many steps ran from
-    a graph, counted as those that did not call the optimiser.
+    a graph, counted as those in which Pyro ran no program.
     """
-    call = pyro.optim.PyroOptim.__call__
-    counts = {"steps": 0, "eager": 0}
+    enter = TraceMessenger.__enter__
+    entered, replayed = [], []
 
-    def counted(self, *args):
-        counts["eager"] += 1
-        return call(self, *args)
+    def counted(self):
+        entered.append(None)
+        return enter(self)
 
     class Counted(SVI):
         def step(self, *args, **kwargs):
-            counts["steps"] += 1
-            return super().step(*args, **kwargs)
+            entered.clear()
+            loss = super().step(*args, **kwargs)
+            replayed.append(not entered)
+            return loss
 
     def run(script, cls):
         pyro.clear_param_store()
@@ -42,10 +45,10 @@ def agree(monkeypatch):
     def check(script, **options):
         expected, expected_params = run(script, pyro.infer.SVI)
         with monkeypatch.context() as patch:
-            patch.setattr(pyro.optim.PyroOptim, "__call__", counted)
+            patch.setattr(TraceMessenger, "__enter__", counted)
             actual, params = run(script, lambda *args: Counted(*args, **options))
         np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-5)
         torch.testing.assert_close(params, expected_params, rtol=1e-4, atol=1e-5)
-        return counts["steps"] - counts["eager"]
+        return sum(replayed)
 
     return check

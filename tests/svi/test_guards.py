@@ -31,14 +31,18 @@ def falls_back(agree):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"branches on a tensor.*test_guards.py"),
-        (lambda x: x * FLAG.item(), "reads a number"),
+        (lambda x: x if x.sum() > 0 else -x, r"branches on a tensor.*test_guards.py.*where"),
+        (lambda x: x * (x[0] * FLAG).item(), "reads a number"),
+        (lambda x: x * FLAG.clone().add_(x[0]).tolist(), "reads a number"),
+        (lambda x: x * (torch.rand(()) < 2).item(), "reads a number"),
+        (lambda x: x[x.argmax()] + x, r"reads a number.*test_guards.py"),
+        (lambda x: x * torch.tensor([x[0]]), r"test_guards.py, line \d+\). .*torch.stack"),
         (lambda x: torch.tensor(x.numpy()), "reads a number"),
-        (lambda x: x[x > 0], "depends on the data"),
+        (lambda x: x[x > 0], r"depends on the data \(test_guards.py, line \d+\). .*mask"),
         (lambda x: x + np.random.randn(), "random generator"),
         (lambda x: x + (random.random() < 1e-9), "random generator"),
         (lambda x: x * OUTSIDE, "no Pyro parameter"),
-        (lambda x: x.mul_(0.9), "changes an argument"),
+        (lambda x: x.mul_(0.9), r"changes an argument \(test_guards.py.*copy"),
     ],
 )
 def test_untraceable_models(falls_back, change, cause):
@@ -69,20 +73,66 @@ def test_state_that_the_model_rebinds(falls_back):
     assert falls_back(script, "assigns to `mean`") == 0
 
 
+def test_a_counter_that_the_model_changes_and_reads(falls_back):
+    def script(cls):
+        count = torch.zeros(())
+        return steps(build(cls, lambda data: model(data, prior=count.add_(1).item() // 100)), 5)
+
+    assert falls_back(script, "reads a number") == 0
+
+
+@pytest.mark.parametrize("read_first", [True, False])
+def test_a_parameter_that_the_model_sets(falls_back, read_first):
+    def running(data):
+        before = pyro.param("last", torch.zeros(())) if read_first else 0.0
+        pyro.get_param_store()["last"] = (before + data.mean()).detach()
+        model(data, prior=before if read_first else pyro.param("last"))
+
+    assert falls_back(lambda cls: steps(build(cls, running), 5), "between steps") == 0
+
+
+class OwnELBO(pyro.infer.Trace_ELBO):
+    pass
+
+
 @pytest.mark.parametrize(
-    ("parts", "cause"),
+    ("loss", "cause"),
     [
-        (lambda: {"optim": pyro.optim.RMSprop({})}, "RMSprop"),
-        (lambda: {"loss": pyro.infer.TraceGraph_ELBO()}, "TraceGraph_ELBO"),
-        (lambda: {"loss": pyro.infer.Trace_ELBO().differentiable_loss}, "differentiable_loss"),
+        (OwnELBO(), "OwnELBO. Use one of Trace_ELBO"),
+        (pyro.infer.Trace_ELBO().differentiable_loss, "differentiable_loss"),
     ],
 )
-def test_other_optimisers_and_losses(falls_back, parts, cause):
-    assert falls_back(lambda cls: steps(build(cls, **parts()), 5), cause) == 0
+def test_other_losses(falls_back, loss, cause):
+    assert falls_back(lambda cls: steps(build(cls, loss=loss), 5), cause) == 0
 
 
-def test_an_opaque_argument(falls_back):
-    assert falls_back(lambda cls: steps(build(cls), 5, DATA, np.ones(2)), "ndarray") == 0
+LOOP = SimpleNamespace()
+LOOP.itself = LOOP
+
+
+@pytest.mark.parametrize(
+    ("argument", "cause"),
+    [
+        (np.ones(2), "ndarray. Pass a plain tensor"),
+        (SimpleNamespace(table=np.ones(2)), "ndarray"),
+        (LOOP, "contains itself"),
+    ],
+)
+def test_an_opaque_argument(falls_back, argument, cause):
+    assert falls_back(lambda cls: steps(build(cls), 5, DATA, argument), cause) == 0
+
+
+@pytest.mark.parametrize("start", [0, 0.5, torch.tensor(0.5)])
+def test_an_attribute_of_an_argument_that_the_model_changes(falls_back, start):
+    def counting(data, options):
+        options.count += 1
+        model(data, prior=1.0 * options.count)
+
+    def script(cls):
+        options = SimpleNamespace(count=start + 0)
+        return [*steps(build(cls, counting), 5, DATA, options), options.count]
+
+    assert falls_back(script, "changes an argument") == 0
 
 
 def test_a_handler_around_the_step(falls_back):
@@ -115,6 +165,19 @@ def test_the_number_of_graphs_is_bounded(falls_back, monkeypatch):
             yield from steps(svi, 4)
 
     assert falls_back(script, "`prior`") == 1 + 4
+
+
+def test_a_tensor_that_is_read_and_keeps_changing(falls_back, monkeypatch):
+    monkeypatch.setattr(driver, "MOST_GRAPHS", 2)
+
+    def script(cls):
+        prior = torch.zeros(())
+        svi = build(cls, lambda data: model(data, prior=prior.item()))
+        for _ in range(6):
+            prior += 1
+            yield svi.step(DATA)
+
+    assert falls_back(script, "a tensor that the model branches on") == 0
 
 
 def test_shapes_that_never_repeat(falls_back, monkeypatch):

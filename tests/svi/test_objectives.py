@@ -1,10 +1,12 @@
 """Under one seed, graphs follow Pyro. Three steps of each run are Pyro's own."""
 
+from functools import partial
+
 import pyro
 import pyro.distributions as dist
 import pytest
 import torch
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
+from pyro.infer import RenyiELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 
 from benchmarks.ordinary_models import MODELS
 from tests.svi.programs import DATA, build, steps
@@ -21,7 +23,16 @@ def test_ordinary_models(agree, name):
     assert agree(script) == 7
 
 
-@pytest.mark.parametrize(("elbo", "vectorize"), [(Trace_ELBO, False), (TraceMeanField_ELBO, True)])
+@pytest.mark.parametrize(
+    ("elbo", "vectorize"),
+    [
+        (Trace_ELBO, False),
+        (TraceMeanField_ELBO, True),
+        (TraceGraph_ELBO, True),
+        (RenyiELBO, False),
+        (partial(RenyiELBO, alpha=0.5), True),
+    ],
+)
 def test_particles(agree, elbo, vectorize):
     def script(cls):
         optim = pyro.optim.SGD({"lr": 0.01})  # unlike Adam, shows a gradient's scale
@@ -52,6 +63,49 @@ def test_discrete_guide_with_an_impossible_value(agree, elbo, infer):
         return steps(build(cls, model, guide, pyro.optim.SGD({"lr": 0.1}), loss), 6)
 
     assert agree(script) == 3
+
+
+@pytest.mark.parametrize(
+    ("baseline", "particles", "optimiser"),
+    [
+        ("none", 1, pyro.optim.SGD),
+        ("average", 1, pyro.optim.SGD),
+        ("average", 2, pyro.optim.RMSprop),
+        ("network", 1, pyro.optim.SGD),
+        ("value", 1, pyro.optim.SGD),
+        ("both", 2, pyro.optim.Adam),
+    ],
+)
+def test_score_function_baselines(agree, baseline, particles, optimiser):
+    def model(data):
+        shift = pyro.sample("shift", dist.Bernoulli(0.5))
+        with pyro.plate("rows", len(data)):
+            k = pyro.sample("k", dist.Categorical(torch.ones(2)))
+            mean = pyro.sample("mean", dist.Normal(torch.tensor([0.0, 2.0])[k], 1.0))
+            pyro.sample("data", dist.Normal(mean + shift, 1.0), obs=data)
+
+    def script(cls):
+        net = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.Flatten(0))
+
+        def guide(data):
+            options = {"use_decaying_avg_baseline": baseline in ("average", "both")}
+            if baseline in ("network", "both"):
+                options["nn_baseline"] = pyro.module("net", net)
+                options["nn_baseline_input"] = data[:, None]
+            if baseline == "value":
+                options["baseline_value"] = pyro.param("value", torch.zeros(len(data)))
+            pyro.sample("shift", dist.Bernoulli(logits=pyro.param("shift_logit", torch.zeros(()))))
+            with pyro.plate("rows", len(data)):
+                logits = pyro.param("logits", torch.zeros(len(data), 2))
+                k = pyro.sample("k", dist.Categorical(logits=logits), infer={"baseline": options})
+                pyro.sample("mean", dist.Normal(pyro.param("locs", torch.zeros(2))[k], 1.0))
+
+        svi = build(cls, model, guide, optimiser({"lr": 0.01}), TraceGraph_ELBO(particles))
+        yield from steps(svi, 6)
+        yield from steps(build(pyro.infer.SVI, model, guide, svi.optim, TraceGraph_ELBO()), 1)
+        yield from steps(svi, 2)
+
+    assert agree(script) == 3 + 2
 
 
 def test_subsampled_parameters_and_gamma_draws(agree):

@@ -5,7 +5,15 @@ import pytest
 import torch
 from pyro.optim import SGD, Adam, AdamW, ClippedAdam, ExponentialLR
 
-from tests.svi.programs import DATA, build, guide, steps
+from tests.svi.programs import DATA, build, guide, model, steps
+
+
+class Normalised(pyro.optim.PyroOptim):
+    """Needs all gradients at once."""
+
+    def __call__(self, params):
+        torch.nn.utils.clip_grad_norm_(params, 0.5)
+        super().__call__(params)
 
 
 def by_name(**options):
@@ -33,6 +41,15 @@ OPTIMISERS = {
     "clip_args": lambda: SGD(
         {"lr": 0.02}, lambda _, name: {"clip_value": 0.3} if name == "loc" else {"clip_norm": 1.0}
     ),
+    "rmsprop": lambda: pyro.optim.RMSprop(
+        by_name(loc={"momentum": 0.5}, unused={"weight_decay": 1.0}), {"clip_norm": 2.0}
+    ),
+    "subclass": lambda: Normalised(torch.optim.SGD, {"lr": 0.1}),
+    "tensor_option": lambda: Adam(lambda name: {"lr": torch.tensor(0.1) if name == "loc" else 0.1}),
+    "AdagradRMSProp": lambda: pyro.optim.AdagradRMSProp({"eta": 0.1}),
+} | {
+    name: lambda name=name: getattr(pyro.optim, name)({"lr": 0.05})
+    for name in ("Adagrad", "Adadelta", "Adamax", "NAdam", "RAdam", "ASGD", "Rprop", "DCTAdam")
 }
 
 
@@ -58,11 +75,10 @@ def test_updates_and_state_are_pyros(agree, name):
         torch.testing.assert_close(states[1][key]["state"], expected["state"], rtol=1e-4, atol=1e-5)
 
 
-def test_scheduler(agree):
+@pytest.mark.parametrize("optimiser", [torch.optim.Adam, torch.optim.RMSprop])
+def test_scheduler(agree, optimiser):
     def script(cls):
-        optim = ExponentialLR(
-            {"optimizer": torch.optim.Adam, "optim_args": {"lr": 0.1}, "gamma": 0.5}
-        )
+        optim = ExponentialLR({"optimizer": optimiser, "optim_args": {"lr": 0.1}, "gamma": 0.5})
         svi = build(cls, optim=optim)
         for _ in range(7):
             yield svi.step(DATA)
@@ -71,9 +87,21 @@ def test_scheduler(agree):
     assert agree(script) == 4
 
 
-def test_resuming_from_saved_state(agree, tmp_path):
+def test_parameters_that_share_a_gradient_are_clipped_apart(agree):
+    def summed(data):
+        model(data, prior=pyro.param("a", torch.zeros(())) + pyro.param("b", torch.ones(())))
+
     def script(cls):
-        svi = build(cls)
+        limits = lambda _, name: {"clip_value": 0.01} if name == "a" else {}  # noqa: E731
+        return steps(build(cls, summed, optim=pyro.optim.ASGD({"lr": 0.05}, limits)), 7)
+
+    assert agree(script) == 4
+
+
+@pytest.mark.parametrize("optimiser", [Adam, pyro.optim.RMSprop])
+def test_resuming_from_saved_state(agree, tmp_path, optimiser):
+    def script(cls):
+        svi = build(cls, optim=optimiser({"lr": 0.05}))
         yield from steps(svi, 5)
         svi.optim.save(tmp_path / "optim")
         saved = copy.deepcopy(pyro.get_param_store().get_state())

@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 import pyro
 import torch
-from pyro.infer import Trace_ELBO, TraceEnum_ELBO, TraceMeanField_ELBO
+from pyro.infer import RenyiELBO, Trace_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, TraceMeanField_ELBO
 from pyro.poutine.runtime import am_i_wrapped
 from pyro.util import warn_if_nan
 from torch import Tensor
@@ -20,9 +20,10 @@ from zoo.compile.tracing import TraceError
 from zoo.errors import Notice
 from zoo.options import require_flag
 from zoo.svi.arguments import Call
-from zoo.svi.parameters import Parameters
+from zoo.svi.parameters import Parameters, with_averages
+from zoo.svi.refusal import Refusal, explained
 from zoo.svi.replay import Replay
-from zoo.svi.watch import Watch, reachable
+from zoo.svi.watch import Slot, Watch, reachable
 
 COMPILE_AFTER = 5000
 CHECK_EVERY = 200
@@ -30,7 +31,9 @@ MOST_GRAPHS = 8
 MOST_SIGNATURES = 64
 MOST_DISAGREEMENTS = 2
 
-_ELBOS = (Trace_ELBO, TraceMeanField_ELBO, TraceEnum_ELBO)
+_ELBOS = (Trace_ELBO, TraceMeanField_ELBO, TraceEnum_ELBO, TraceGraph_ELBO, RenyiELBO)
+_ROOTS = ("model", "guide", "optim", "loss_and_grads")
+_PASS_IT = "Pass what changes as an argument of step()"
 
 
 @dataclass
@@ -81,14 +84,16 @@ class SVI(pyro.infer.SVI):
             if type(self._elbo) not in _ELBOS:
                 name = getattr(self._elbo, "__name__", type(self._elbo).__name__)
                 known = ", ".join(elbo.__name__ for elbo in _ELBOS)
-                raise TraceError(f"the loss is {name}, not one of {known}")
+                raise Refusal(f"the loss is {name}", f"Use one of {known}")
             call = Call(args, kwargs)
             if am_i_wrapped():
-                raise TraceError("it is called inside a Pyro handler")
+                raise Refusal("it is called inside a Pyro handler", "Wrap the model and the guide")
             family = self._families.get(call.signature)
             replay = self._find(family, call) if family else None
         except TraceError as error:
-            self._tell("eager", f"zoo.SVI runs this step at Pyro's speed, because {error}.")
+            if "eager" not in self._told:
+                cause = explained(error)
+                self._tell("eager", f"zoo.SVI runs this step at Pyro's speed, because {cause}")
             return super().step(*args, **kwargs)
         if replay is None:
             return self._learn(call)
@@ -115,13 +120,10 @@ class SVI(pyro.infer.SVI):
         with pyro.poutine.trace(param_only=True) as capture:
             loss = self.loss_and_grads(self.model, self.guide, *call.args, **call.kwargs)
         params = {name: site["value"].unconstrained() for name, site in capture.trace.nodes.items()}
-        grads = {
-            name: torch.zeros_like(value) if value.grad is None else value.grad.clone()
-            for name, value in params.items()
-        }
+        grads = [torch.zeros_like(p) if p.grad is None else p.grad.clone() for p in params.values()]
         self.optim(set(params.values()))
         pyro.infer.util.zero_grads(params.values())
-        return loss, grads
+        return loss, dict(zip(params, with_averages(list(params), grads), strict=True))
 
     def _learn(self, call: Call) -> float:
         """Step in Pyro, then trace if a call like this one has come before."""
@@ -132,24 +134,28 @@ class SVI(pyro.infer.SVI):
                 self._families[call.signature] = _Family(call.numbers)
             elif family is None or not self._find(family, call):
                 if family is None or self._graphs == MOST_GRAPHS:
-                    cause = f"{_what_varies(family)} too often to keep a graph for each case"
-                    self._tell("eager", f"zoo.SVI runs some steps at Pyro's speed: {cause}.")
+                    what, cure = _what_varies(family)
+                    cause = f"{what} too often to keep a graph for each case. {cure}."
+                    self._tell("eager", f"zoo.SVI runs some steps at Pyro's speed: {cause}")
                 else:
                     family.replays.insert(0, self._trace(family, call, list(grads)))
                     self._graphs += 1
         except TraceError as error:
-            self._give_up(str(error))
+            self._give_up(error)
         return loss
 
     def _trace(self, family: _Family, call: Call, names: list[str]) -> Replay:
         try:
             params = Parameters(names, self.optim)
         except KeyError as error:
-            raise TraceError("a parameter is not in Pyro's parameter store") from error
+            raise Refusal(
+                "a parameter is not in Pyro's parameter store, or the step replaces it there",
+                "Turn off `module_local_params`, and set parameters only between steps",
+            ) from error
 
         def attempt(lifted: Sequence[int]) -> Replay:
-            roots = ("model", "guide", "optim", "loss_and_grads")
-            watch = Watch(reachable((vars(self), name) for name in roots))
+            roots: list[Slot] = [(vars(self), name) for name in _ROOTS]
+            watch = Watch(reachable([*roots, ([tuple(dict.fromkeys(call.code))], 0)]))
             function = partial(self.loss_and_grads, self.model, self.guide)
             try:
                 return Replay(function, call, list(lifted), params, watch)
@@ -174,21 +180,22 @@ class SVI(pyro.infer.SVI):
         except RuntimeError:
             expected = ()  # if the data are at fault, Pyro's error is the clearer one
         loss, grads = self._pyro_step(call)
-        actual = [torch.tensor(loss, dtype=torch.float64), *grads.values()]
-        same_shape = bool(expected) and list(grads) == replay.params.names
-        if same_shape and all(map(_close, expected, actual)):
+        names = replay.params.names if list(grads) == replay.params.sites else []
+        actual = [torch.tensor(loss, dtype=torch.float64), *(grads[name] for name in names)]
+        if expected and names and all(map(_close, expected, actual)):
             replay.unproven = False
             return loss
         self._families[call.signature].replays.remove(replay)
         self._disagreements += 1
         if self._disagreements > MOST_DISAGREEMENTS:
-            self._give_up("its graph keeps disagreeing with Pyro, as changing Python state would")
+            cause = "its graph keeps disagreeing with Pyro, as changing Python state would"
+            self._give_up(Refusal(cause, _PASS_IT))
         elif replay.runs and replay.runs % CHECK_EVERY == 0:
             self._tell(
                 "stale",
                 "zoo.SVI's graph no longer agrees with Pyro, so it will trace again. Python state "
                 f"that the model reads has changed, and up to {CHECK_EVERY} steps may have used "
-                "the old value. Pass what changes as an argument of step().",
+                f"the old value. {_PASS_IT}.",
             )
         return loss
 
@@ -202,10 +209,10 @@ class SVI(pyro.infer.SVI):
         self._compile_after = None
         return self._tell("compiler", problem)
 
-    def _give_up(self, cause: str) -> None:
+    def _give_up(self, error: TraceError) -> None:
         self._eager = True
         self._families.clear()
-        self._tell("eager", f"zoo.SVI runs at Pyro's speed, because {cause}.")
+        self._tell("eager", f"zoo.SVI runs at Pyro's speed, because {explained(error)}")
 
     def _tell(self, topic: str, message: str) -> None:
         if topic not in self._told:
@@ -216,14 +223,18 @@ class SVI(pyro.infer.SVI):
             warnings.warn(message, Notice, stacklevel=level)
 
 
-def _what_varies(family: _Family | None) -> str:
+def _what_varies(family: _Family | None) -> tuple[str, str]:
+    """The cause of too many graphs, and the cure."""
     if family is None or not family.replays:
-        return "the arguments' shapes change"
-    if names := family.replays[0].watch.changed():
-        return f"`{names[0]}`, which could be an argument of step(), changes"
-    if family.varying.difference(family.replays[0].lifted):
-        return "an argument that the model needs as a Python number changes"
-    return "the parameters, the optimiser's options or a tensor's shape change"
+        return "the arguments' shapes change", "Pad them, and repeat their strings and functions"
+    newest, as_tensor = family.replays[0], "Use it only in operations on tensors"
+    if names := newest.watch.changed():
+        return f"`{names[0]}` changes", _PASS_IT
+    if family.varying.difference(newest.lifted):
+        return "an argument that the model needs as a Python number changes", as_tensor
+    if not newest.pins_hold():
+        return "a tensor that the model branches on, reads or selects with changes", as_tensor
+    return "the parameters, the optimiser's options or a tensor's shape change", "Keep them fixed"
 
 
 def _close(a: Tensor, b: Tensor) -> bool:

@@ -2,24 +2,31 @@
 
 import sys
 from collections.abc import Sequence
-from pathlib import Path
+from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributions import Distribution
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
-from zoo.compile.tracing import TraceError
+from zoo.runtime.dispatch import Watcher
+from zoo.svi.refusal import Refusal
+from zoo.svi.steady import READS, Steady, storage, targets
 
 aten = torch.ops.aten
 
+CHANGES_ARGUMENT = "it changes an argument", "Work on a copy, or make the change between steps"
+
 _READS = {
-    *(Tensor.item, Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__contains__),
+    *(Tensor.item, Tensor.tolist),
     *(Tensor.__bool__, Tensor.__float__, Tensor.__int__, Tensor.__index__),
-    *(torch.equal, Tensor.equal, torch.allclose, Tensor.allclose),
 }
+# These read the tensors in a list without an operation that shows it.
+_CONSTRUCTORS = {torch.tensor, torch.as_tensor, Tensor.new_tensor}
 
 
 def _peek(tensor: Tensor) -> float:
@@ -27,7 +34,16 @@ def _peek(tensor: Tensor) -> float:
         return float(tensor.detach())
 
 
-# Where Pyro's ELBOs leave the world of tensors, by caller, and what to do instead.
+def _assign_where(into: Tensor, mask: Any, value: Any) -> None:
+    if isinstance(mask, Tensor) and isinstance(value, Tensor):
+        into.copy_(value.where(mask, into))
+    else:
+        into[mask] = value
+
+
+_SPLINE = "_monotonic_rational_spline"
+
+# Where Pyro leaves the world of tensors of fixed shape, by caller, and what to do instead.
 _DETOURS: dict[tuple[str, Any], Any] = {
     ("torch_item", Tensor.item): lambda loss: loss.detach().double(),
     ("loss_and_grads", Tensor.item): lambda loss: loss.detach().double(),
@@ -36,15 +52,26 @@ _DETOURS: dict[tuple[str, Any], Any] = {
     # Enumeration drops its terms of probability zero. Zeroing them keeps the shapes fixed.
     ("compute_expectation", Tensor.__bool__): lambda _: False,
     ("compute_expectation", Tensor.masked_select): lambda x, keep: x.where(keep, 0).reshape(-1),
+    # A spline is the identity outside its bounds, by `y[outside] = x[outside]`.
+    (_SPLINE, Tensor.__getitem__): lambda x, at: x if isinstance(at, Tensor) else x[at],
+    (_SPLINE, Tensor.__setitem__): _assign_where,
+    (_SPLINE, Tensor.__bool__): lambda _: True,  # an assertion, whose failure gives a NaN
 }
 
 
-class TensorsOnly(TorchFunctionMode):
-    """Keep the loss a tensor, refuse other reads of a value, and collect `backward` in `grads`."""
+def _is_validating(caller: FrameType) -> bool:
+    """A distribution made outside the step, such as a `PyroSample`'s, keeps its validation on."""
+    return caller.f_code is Distribution.__init__.__code__ or any(
+        frame.f_code is Distribution._validate_sample.__code__ for frame, _ in walk_stack(caller)
+    )
 
-    def __init__(self, parameters: Sequence[Tensor]) -> None:
+
+class TensorsOnly(TorchFunctionMode):
+    """Keep the loss a tensor, let only steady values be read, and collect `backward` in `grads`."""
+
+    def __init__(self, parameters: Sequence[Tensor], steady: Steady) -> None:
         super().__init__()
-        self._parameters = parameters
+        self._parameters, self._steady = parameters, steady
         self.grads: list[Tensor] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -52,20 +79,21 @@ class TensorsOnly(TorchFunctionMode):
         detour = _DETOURS.get((caller.f_code.co_name, func))
         if detour and caller.f_globals["__name__"].startswith("pyro."):
             return detour(*args)
+        if func is Tensor.__bool__ and _is_validating(caller):
+            return True
         if func is Tensor.backward:
             return self._backward(args[0])
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
             return args[0].detach()
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
-            raise TraceError("it assigns to a tensor's `.data`")
+            raise Refusal("it assigns to a tensor's `.data`", "Use `copy_` under `torch.no_grad()`")
+        if func in (Tensor.numpy, Tensor.__array__):
+            raise Refusal(READS[0], "Use torch's functions in place of NumPy's")
         if func in _READS:
-            while caller.f_back and caller.f_code.co_name in (
-                "handle_torch_function",
-                func.__name__,
-            ):
-                caller = caller.f_back
-            place = f"{Path(caller.f_code.co_filename).name}, line {caller.f_lineno}"
-            raise TraceError(f"it branches on a tensor or reads a number out of one ({place})")
+            self._steady.pin(args[0])
+        elif func in _CONSTRUCTORS:
+            lists = [own for own in args if isinstance(own, list | tuple)]
+            self._steady.pin(lists, (READS[0], "Join tensors with `torch.stack`"))
         return func(*args, **(kwargs or {}))
 
     def _backward(self, loss: Tensor) -> None:
@@ -73,11 +101,12 @@ class TensorsOnly(TorchFunctionMode):
         self.grads = list(map(torch.add, self.grads, new) if self.grads else new)
 
 
-class Journal(TorchDispatchMode):
+class Journal(Watcher):
     """Note each random draw, and what each in-place operation overwrites."""
 
-    def __init__(self) -> None:
+    def __init__(self, arguments: Sequence[Tensor]) -> None:
         super().__init__()
+        self._arguments = set(map(storage, arguments))
         self.draws: list[Tensor] = []
         self._overwritten: list[tuple[Tensor, Tensor]] = []
 
@@ -85,13 +114,11 @@ class Journal(TorchDispatchMode):
         kwargs = kwargs or {}
         if func is aten.native_batch_norm.default and args[3] is not None and args[5]:
             func = aten._native_batch_norm_legit.default  # admits that it writes the statistics
-        if func._schema.is_mutable and torch.Tag.inplace_view not in func.tags:
-            formals = func._schema.arguments
-            given = dict(zip((formal.name for formal in formals), args, strict=False)) | kwargs
-            targets = [given.get(formal.name) for formal in formals if formal.is_write]
+        for tensor in targets(func, args, kwargs):
+            if storage(tensor) in self._arguments:
+                raise Refusal(*CHANGES_ARGUMENT)
             with _disable_current_modes():
-                aliases = [t.data for t in tree_leaves(targets) if t is not None]
-                self._overwritten += [(alias, alias.clone()) for alias in aliases]
+                self._overwritten.append((tensor.data, tensor.data.clone()))
         result = func(*args, **kwargs)
         if torch.Tag.nondeterministic_seeded in func.tags:
             self.draws.append(tree_leaves(result)[0])
@@ -103,8 +130,3 @@ class Journal(TorchDispatchMode):
     def undo(self) -> None:
         for tensor, before in reversed(self._overwritten):
             tensor.copy_(before)
-
-
-def storage(tensor: Tensor) -> int:
-    """Equal for tensors that share memory."""
-    return tensor.untyped_storage()._cdata

@@ -1,5 +1,6 @@
-"""The optimisers' updates in traceable form, acting on the optimisers' own state.
+"""The commonest optimisers' updates in traceable form, acting on the optimisers' own state.
 
+Any optimiser can take its own step after a graph, but that costs several compiled steps' time.
 Each rule has two halves. `advance` does an update's bookkeeping in Python and returns the numbers
 that differ from step to step. `update` is traced, and gets those numbers as a tensor.
 """
@@ -9,12 +10,11 @@ from typing import Any
 import torch
 from pyro.optim.clipped_adam import ClippedAdam
 from torch import Tensor
-
-from zoo.compile.tracing import TraceError
+from torch.utils._pytree import tree_leaves
 
 
 class Rule:
-    """One parameter's update. `moments` names the state tensors that it changes."""
+    """One parameter's update, here none. `moments` names the state tensors that it changes."""
 
     moments: tuple[str, ...] = ()
 
@@ -22,15 +22,26 @@ class Rule:
         self.options, self.state = options, state
 
     def advance(self) -> tuple[float, float, float]:
-        raise NotImplementedError
+        return 0.0, 0.0, 0.0
 
     def update(self, value: Tensor, grad: Tensor, moments: list[Tensor], numbers: Tensor) -> None:
-        raise NotImplementedError
+        pass
 
     def _decayed(self, value: Tensor, grad: Tensor) -> Tensor:
         grad = -grad if self.options.get("maximize") else grad
         decay = 0 if self.options.get("decoupled_weight_decay") else self.options["weight_decay"]
         return grad.add(value, alpha=decay) if decay else grad
+
+
+class Delegated(Rule):
+    """The optimiser takes its own step, on the gradient that the graph returns."""
+
+
+class Assigned(Rule):
+    """The step computes the next value, which stands in the place of a gradient."""
+
+    def update(self, value: Tensor, grad: Tensor, moments: list[Tensor], numbers: Tensor) -> None:
+        value.copy_(grad)
 
 
 class _Idle(Rule):
@@ -39,9 +50,6 @@ class _Idle(Rule):
     def advance(self) -> tuple[float, float, float]:
         self.options["lr"] *= self.options.get("lrd", 1)
         return 0.0, 0.0, 0.0
-
-    def update(self, value: Tensor, grad: Tensor, moments: list[Tensor], numbers: Tensor) -> None:
-        pass
 
 
 class _SGD(Rule):
@@ -119,12 +127,11 @@ _RULES: dict[type, type[Rule]] = {
 
 def rule_for(optimiser: torch.optim.Optimizer, parameter: Tensor) -> Rule:
     """Raises `KeyError` if the optimiser has yet to create its state."""
-    name = type(optimiser).__name__
     if type(optimiser) not in _RULES:
-        raise TraceError(f"the optimiser is {name}, not Adam, AdamW, ClippedAdam or SGD")
+        return Delegated({}, {})
     (options,) = optimiser.param_groups
-    if any(isinstance(value, Tensor) for value in options.values()):
-        raise TraceError(f"an option of {name} is a tensor")
+    if any(isinstance(value, Tensor) for value in tree_leaves({**options, "params": None})):
+        return Delegated({}, {})
     state = optimiser.state.get(parameter, {})
     idle = parameter.grad is None and not state
     return (_Idle if idle else _RULES[type(optimiser)])(options, state)

@@ -8,13 +8,26 @@ from typing import Any
 
 import pyro
 import torch
+from pyro.ops.provenance import detach_provenance
 from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
-from zoo.compile.tracing import TraceError
-from zoo.svi.optimisers import rule_for
+from zoo.svi.optimisers import Assigned, Delegated, Rule, rule_for
+from zoo.svi.refusal import Refusal
 from zoo.svi.watch import Slot, Watch, layout
+
+
+def is_average(name: str) -> bool:
+    """`TraceGraph_ELBO` keeps a decaying baseline in the store, and replaces it at every step."""
+    return name.startswith("__baseline_avg_downstream_cost_")
+
+
+def with_averages(names: Sequence[str], grads: Sequence[Tensor]) -> list[Tensor]:
+    """A step's gradients, with each baseline's new value in the place of its own."""
+    store = pyro.get_param_store()._params
+    pairs = zip(names, grads, strict=True)
+    return [detach_provenance(store[n]).detach() if is_average(n) else grad for n, grad in pairs]
 
 
 class Parameters:
@@ -24,38 +37,47 @@ class Parameters:
     all `Parameters` of equal `kind`.
     """
 
-    def __init__(self, names: Sequence[str], optim: PyroOptim) -> None:
-        if type(optim) not in (PyroOptim, PyroLRScheduler):
-            raise TraceError(f"the optimiser is a {type(optim).__name__}")
+    def __init__(self, sites: Sequence[str], optim: PyroOptim) -> None:
         store = vars(pyro.get_param_store())
-        self.names = names
-        self.values: list[Tensor] = [store["_params"][name] for name in names]
+        self.sites, self._optim = sites, optim
+        owners = {store["_params"][name]: name for name in sites}
+        self.names = list(owners.values())
+        """One of `sites` for each value. A flow in an AutoGuide registers each under two."""
+        self.values: list[Tensor] = list(map(detach_provenance, owners))
         self.tensors = list(self.values)
         """The values, then the optimisers' moments."""
-        self.kind: list[Any] = []
-        self._rules, self._clips = [], []
+        self.kind: list[Any] = [owners[store["_params"][name]] for name in sites]
+        self.delegated: list[int] = []
+        """The positions of those that the graph leaves to `finish`."""
+        self._rules: list[Rule] = []
+        self._clips: list[dict[str, float]] = []
         slots: list[Slot] = [
             (store, "_params"),
             (store, "_constraints"),
             (vars(optim), "optim_objs"),
+            *((store[table], name) for table in ("_params", "_constraints") for name in sites),
         ]
-        for name, value in zip(names, self.values, strict=True):
-            if value._backward_hooks or value.is_complex():
-                raise TraceError(f"parameter {name!r} has a gradient hook or is complex")
-            held = optim.optim_objs[value]
-            optimiser = getattr(held, "optimizer", held)  # a scheduler wraps one
-            rule = rule_for(optimiser, value)
+        for position, (name, value) in enumerate(zip(self.names, self.values, strict=True)):
+            _require_ordinary(name, value)
+            rule: Rule = Assigned({}, {}) if is_average(name) else Delegated({}, {})
+            # A subclass may do anything with the gradients.
+            if not is_average(name) and type(optim) in (PyroOptim, PyroLRScheduler):
+                held = optim.optim_objs[value]
+                optimiser = getattr(held, "optimizer", held)  # a scheduler wraps one
+                rule = rule_for(optimiser, value)
+                slots += [(optim.optim_objs, value)]
+                slots += [(vars(optimiser), "state")] if rule.options else []
+                slots += [(optimiser.state, value)] if rule.state else []
+            if delegated := isinstance(rule, Delegated):
+                self.delegated.append(position)
             self._rules.append(rule)
-            self._clips.append(optim._get_grad_clip_args(value))
+            self._clips.append(optim._get_grad_clip_args(value) if rule.options else {})
             self.tensors += [rule.state[moment] for moment in rule.moments]
             fixed = {k: v for k, v in rule.options.items() if k not in ("params", "lr")}
-            constraint = store["_constraints"][name]
-            self.kind.append((type(rule), fixed, self._clips[-1], _bounds(constraint)))
-            slots += [(store["_params"], name), (store["_constraints"], name)]
-            slots += [(optim.optim_objs, value), (vars(optimiser), "state")]
-            slots += [(optimiser.state, value)] if rule.state else []
+            self.kind.append((type(rule), fixed, self._clips[-1], delegated and value.grad is None))
             slots += [(rule.options, key) for key in fixed]
             slots += [(rule.state, k) for k, v in rule.state.items() if isinstance(v, Tensor)]
+        self.kind += [_bounds(store["_constraints"][name]) for name in sites]
         self.kind += map(layout, self.tensors)
         self._watch = Watch(slots)
         self._grads = [value.grad for value in self.values]
@@ -69,7 +91,8 @@ class Parameters:
         )
 
     def same_objects(self, other: "Parameters") -> bool:
-        return all(map(is_, self.values, other.values))
+        entries = zip(self.names, self.values, other.values, strict=True)
+        return all(old is new or is_average(name) for name, old, new in entries)
 
     def has_pending_gradients(self) -> bool:
         """Pyro's step would add to a gradient that the user's own `backward` has left."""
@@ -92,6 +115,25 @@ class Parameters:
             value, grad = self.values[position], _clipped(grads[position], **self._clips[position])
             own = list(islice(moments, len(rule.moments)))
             rule.update(value, grad, own, rows.to(value.dtype)[position])
+
+    def finish(self, grads: Sequence[Tensor]) -> None:
+        """Have the optimiser update the parameters that the graph does not."""
+        for position in self.delegated:
+            if (grad := self._grads[position]) is not None:  # or else the loss does not reach it
+                grad.add_(grads[position])
+        values = {self.values[position] for position in self.delegated}
+        self._optim(values)
+        pyro.infer.util.zero_grads(values)
+        self._grads = [value.grad for value in self.values]
+
+
+def _require_ordinary(name: str, value: Tensor) -> None:
+    if value._backward_hooks:
+        raise Refusal(f"parameter {name!r} has a gradient hook", "To clip, give `clip_args`")
+    if value.is_complex():
+        raise Refusal(f"parameter {name!r} is complex", "Keep its real and imaginary parts apart")
+    if value.grad is not None and value.grad.is_sparse:
+        raise Refusal(f"parameter {name!r} has a sparse gradient", "Leave out `sparse=True`")
 
 
 def _bounds(constraint: Any) -> Any:

@@ -10,14 +10,21 @@ import pyro
 import torch
 from pyro.util import get_rng_state, set_rng_state
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-from zoo.compile.tracing import Graph, TraceError, trace
+from zoo.compile.tracing import Graph, trace
 from zoo.svi.arguments import Call
-from zoo.svi.modes import Journal, TensorsOnly, storage
-from zoo.svi.parameters import Parameters
+from zoo.svi.modes import CHANGES_ARGUMENT, Journal, TensorsOnly
+from zoo.svi.parameters import Parameters, is_average, with_averages
+from zoo.svi.refusal import Refusal
+from zoo.svi.steady import READS, Steady, storage
 from zoo.svi.watch import Watch
 
 LossAndGrads = Callable[..., Any]
+
+# A flow's last input and output. Those of Pyro's step belong to the parameters before its update.
+_FLOW_CACHE = "_cached_x_y"
+_USE_TORCH = "Draw from torch's global generator, and pass what changes as an argument of step()"
 
 
 @dataclass(frozen=True)
@@ -31,6 +38,8 @@ class Recording:
     graph: Graph
     written: list[bool]
     """For each constant, whether the step changes it."""
+    pinned: list[Tensor]
+    """The closed-over tensors whose present contents the graph assumes."""
 
 
 @contextmanager
@@ -42,6 +51,23 @@ def rng_restored() -> Iterator[None]:
         set_rng_state(state)
 
 
+@contextmanager
+def _store_restored() -> Iterator[None]:
+    """Raises `Refusal` if anything but a decaying baseline has been set meanwhile."""
+    store = pyro.get_param_store()
+    tables = store._params, store._constraints, store._param_to_name
+    saved = [table.copy() for table in tables]
+    try:
+        yield
+        for name, value in store._params.items():
+            if value is not saved[0].get(name) and not is_average(name):
+                raise Refusal(f"it sets parameter {name!r}", "Set it between steps")
+    finally:
+        for table, before in zip(tables, saved, strict=True):
+            table.clear()
+            table.update(before)
+
+
 def record_step(
     function: LossAndGrads, call: Call, lifted: Collection[int], params: Parameters, watch: Watch
 ) -> Recording:
@@ -50,54 +76,78 @@ def record_step(
     arguments = [tensor.detach() for tensor in call.inputs(lifted)]
     inputs = [*params.tensors, params.placeholder(), *arguments]
     if any(tensor.requires_grad for tensor in call.tensors):
-        raise TraceError("an argument requires a gradient")
+        raise Refusal("an argument requires a gradient", "Detach it, or make it a `pyro.param`")
+    rebound: dict[int, tuple[Any, Any]] = {}
 
-    def once() -> tuple[Graph, set[int]]:
-        journal, mode = Journal(), TensorsOnly(params.values)
+    def once() -> tuple[Graph, set[int], list[Tensor]]:
+        journal, steady = Journal(arguments), Steady(inputs)
+        mode = TensorsOnly(params.values, steady)
 
         def step(*_: Tensor) -> list[Tensor]:
-            args, kwargs = call.rebuilt(arguments, lifted)
             # oneDNN's LSTM keeps what its gradient needs only while autograd is on.
             with journal, torch.backends.mkldnn.flags(enabled=False):
-                with mode, pyro.poutine.trace(param_only=True) as capture:
-                    loss = function(*args, **kwargs)
-                if set(capture.trace.nodes) != set(params.names) or not mode.grads:
-                    raise TraceError("its parameters vary from step to step, or get no gradient")
-                params.update(mode.grads, inputs[len(params.tensors)])
-            return [loss, *mode.grads, *journal.draws]
+                with steady:
+                    copy = call.rebuilt(arguments, lifted)
+                    with mode, pyro.poutine.trace(param_only=True) as capture:
+                        loss = function(*copy.args, **copy.kwargs)
+                if copy.was_changed():
+                    raise Refusal(*CHANGES_ARGUMENT)
+                if set(capture.trace.nodes) != set(params.sites) or not mode.grads:
+                    raise Refusal(
+                        "its parameters vary from step to step, or get no gradient",
+                        "Use the same parameters at every step",
+                    )
+                grads = with_averages(params.names, mode.grads)
+                params.update(grads, inputs[len(params.tensors)])
+            return [loss, *grads, *journal.draws]
 
         try:
-            graph = trace(step, inputs)
+            watch.assign(_FLOW_CACHE, (None, None))
+            with _store_restored():
+                graph = trace(step, inputs)
         finally:
             journal.undo()
-            rebound = watch.revert()
-        for name, value in rebound:
-            if isinstance(value, int | float) or any(value is t for t in _closed_over(graph)):
-                raise TraceError(f"it assigns to `{name}`, which it also reads")
-        return graph, journal.written()
+            rebound.update(watch.revert())
+        pinned = list(steady.pinned.values())
+        read = set(map(id, _closed_over(graph) + pinned))
+        for name, value in rebound.values():
+            held = read.intersection(map(id, tree_leaves(value)))
+            if isinstance(value, int | float) or (held and name != _FLOW_CACHE):
+                raise Refusal(
+                    f"it assigns to `{name}`, which it also reads",
+                    "Keep that in a tensor and change it in place, or pass it to step()",
+                )
+        return graph, journal.written(), pinned
 
     with rng_restored():
         before = _python_generators()
-        (first, _), (graph, written) = once(), once()
+        (first, *_), (graph, written, pinned) = once(), once()
         if _python_generators() != before:
-            raise TraceError("it draws from NumPy's or Python's random generator")
+            raise Refusal("it draws from NumPy's or Python's random generator", _USE_TORCH)
+    watch.forget(rebound)
     if first.fingerprint() != graph.fingerprint() or not all(
-        map(_identical, first.constants, graph.constants)
+        map(identical, first.constants, graph.constants)
     ):
-        raise TraceError("two traces differ, so it uses randomness or state from outside torch")
+        cause = "two traces differ, so it uses randomness or state from outside torch"
+        raise Refusal(cause, _USE_TORCH)
+    if written.intersection(map(storage, pinned)):
+        raise Refusal(*READS)
     graph = _tidied(graph, {id(tensor) for tensor in _closed_over(first)})
     _check_memory([*params.tensors, *graph.constants], arguments, written)
     if any(tensor.requires_grad for tensor in graph.constants):
-        raise TraceError("it uses a tensor that requires a gradient but is no Pyro parameter")
-    return Recording(graph, [storage(tensor) in written for tensor in graph.constants])
+        raise Refusal(
+            "it uses a tensor that requires a gradient but is no Pyro parameter",
+            "Detach it, or register it with `pyro.param` or `pyro.module`",
+        )
+    return Recording(graph, [storage(tensor) in written for tensor in graph.constants], pinned)
 
 
 def _python_generators() -> bytes:
     return pickle.dumps(get_rng_state() | {"torch": None})
 
 
-def _identical(a: Tensor, b: Tensor) -> bool:
-    return bool(((a == b) | (a.isnan() & b.isnan())).all())
+def identical(a: Tensor, b: Tensor) -> bool:
+    return a.equal(b) or (a.shape == b.shape and bool(((a == b) | (a.isnan() & b.isnan())).all()))
 
 
 def _constant_nodes(graph: Graph) -> list[torch.fx.Node]:
@@ -132,12 +182,10 @@ def _tidied(graph: Graph, lasting: set[int]) -> Graph:
 
 def _check_memory(held: list[Tensor], arguments: list[Tensor], written: set[int]) -> None:
     if not all(tensor.is_cpu for tensor in (*held, *arguments)):
-        raise TraceError("a tensor is not on the CPU")
-    if written.intersection(map(storage, arguments)):
-        raise TraceError("it changes an argument in place")
+        raise Refusal("a tensor is not on the CPU", "Move the model and the data there")
     changed = [tensor for tensor in held if storage(tensor) in written]
     if len(set(map(storage, changed))) < len(changed) or not all(map(is_dense, changed)):
-        raise TraceError("a tensor that the step changes shares its memory with another")
+        raise Refusal("a tensor that the step changes shares its memory with another", "Clone it")
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 from zoo.compile import backends
 from zoo.svi.arguments import Call
 from zoo.svi.parameters import Parameters
-from zoo.svi.recording import LossAndGrads, is_dense, record_step, rng_restored
+from zoo.svi.recording import LossAndGrads, identical, is_dense, record_step, rng_restored
 from zoo.svi.watch import Watch, layout
 
 
@@ -33,6 +33,8 @@ class Replay:
         self._graph, self._written = recording.graph, recording.written
         self._constants = recording.graph.constants
         self._layouts = list(map(layout, self._constants))
+        self._pinned = recording.pinned
+        self._contents = [tensor.detach().clone() for tensor in self._pinned]
         self._gapped = [i for i, tensor in enumerate(self._constants) if not is_dense(tensor)]
         with rng_restored():
             self._interpreted = backends.interpreted(self._graph.module, self._scratch(call))
@@ -47,22 +49,30 @@ class Replay:
                 return False
             heirs = self.watch.follow()
             self._constants = [heirs.get(id(tensor), tensor) for tensor in self._constants]
+            self._pinned = [heirs.get(id(tensor), tensor) for tensor in self._pinned]
             self.unproven |= any(tensor.requires_grad for tensor in heirs.values())
         if not self.params.untouched():
             try:
-                params = Parameters(self.params.names, optim)
+                params = Parameters(self.params.sites, optim)
             except KeyError:
                 return False
             if params.kind != self.params.kind or params.has_pending_gradients():
                 return False
             self.unproven |= not params.same_objects(self.params)
             self.params = params
-        return list(map(layout, self._constants)) == self._layouts
+        return list(map(layout, self._constants)) == self._layouts and self.pins_hold()
+
+    def pins_hold(self) -> bool:
+        """Whether the tensors whose values the model reads are as they were when it was traced."""
+        return all(map(identical, self._pinned, self._contents))
 
     def step(self, call: Call) -> float:
         params = self.params
         inputs = [*params.tensors, params.advance(), *call.inputs(self.lifted), *self._dense()]
-        return self._run(inputs)[0].item()
+        results = self._run(inputs)
+        if params.delegated:
+            params.finish(results[1:])
+        return results[0].item()
 
     def rehearse(self, call: Call) -> Sequence[Tensor]:
         """The loss and the gradients under the noise that comes next. Changes nothing."""
@@ -73,10 +83,11 @@ class Replay:
         """Raises `CompileError`."""
         from torch._inductor import config
 
-        module = _WithoutGradients(self._graph.module, len(self.params.values))
+        unread = 0 if self.params.delegated else len(self.params.values)
+        module = _WithoutGradients(self._graph.module, unread)
         # Inductor would otherwise draw from a generator of its own.
         with rng_restored(), config.patch(fallback_random=True):
-            key = f"svi {self._graph.fingerprint()}"
+            key = f"svi {unread} {self._graph.fingerprint()}"
             self._run = backends.compiled(key, lambda: module, self._scratch(call))
 
     def _dense(self) -> list[Tensor]:
@@ -97,7 +108,7 @@ class Replay:
 
 
 class _WithoutGradients(torch.nn.Module):
-    """Only a rehearsal reads the gradients, and the compiler can fuse them away."""
+    """Gradients that only a rehearsal reads, the compiler can fuse away."""
 
     def __init__(self, step: torch.nn.Module, count: int) -> None:
         super().__init__()

@@ -2,7 +2,6 @@
 
 import dis
 import functools
-import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -15,12 +14,13 @@ import pyro
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor
 
+from zoo.svi.refusal import is_users
+
 Slot = tuple[Any, Any]
 """A container and a key."""
 
 _MOST_SLOTS = 1000
 _MOST_ITEMS = 100
-_LIBRARIES = {"torch", "pyro", "numpy", "pandas", "scipy", "zoo", *sys.stdlib_module_names}
 _PLAIN = (bool, int, float, str, type(None))
 _OPAQUE = (Tensor, pyro.poutine.Trace, ParamStoreDict, pyro.infer.SVI, pyro.optim.PyroOptim)
 _GONE = object()
@@ -70,18 +70,24 @@ class Watch:
         pairs = zip(before, self.values, strict=True)
         return {id(old): new for old, new in pairs if old is not new and isinstance(old, Tensor)}
 
-    def revert(self) -> list[tuple[Any, Any]]:
-        """Undo all rebinding and stop watching those slots. Returns their keys and values."""
-        reverted = []
-        for position, value in reversed(list(enumerate(self._read()))):
-            old = self.values[position]
-            if value is not old and not (isinstance(old, _PLAIN) and _alike(old, value)):
-                container, key = self._containers.pop(position), self.keys.pop(position)
+    def assign(self, key: str, value: Any) -> None:
+        for container, own in zip(self._containers, self.keys, strict=True):
+            if isinstance(own, str) and own == key:
+                container[key] = value
+
+    def revert(self) -> dict[int, tuple[Any, Any]]:
+        """Undo all rebinding. Returns those slots' keys and values, by position."""
+        reverted = {}
+        for position, (old, new) in enumerate(zip(self.values, self._read(), strict=True)):
+            if new is not old and not (isinstance(old, _PLAIN) and _alike(old, new)):
                 with suppress(TypeError):  # a class's attributes cannot be set this way
-                    container[key] = old
-                del self.values[position]
-                reverted.append((key, old))
+                    self._containers[position][self.keys[position]] = old
+                reverted[position] = self.keys[position], old
         return reverted
+
+    def forget(self, positions: Iterable[int]) -> None:
+        for position in sorted(positions, reverse=True):
+            del self._containers[position], self.keys[position], self.values[position]
 
 
 def _alike(old: Any, new: Any) -> bool:
@@ -133,14 +139,14 @@ def reachable(roots: Iterable[Slot]) -> list[Slot]:
             cells = map(_Cell, value.__closure__ or ())
             queue.extend(zip(cells, value.__code__.co_freevars, strict=True))
             visit(value.__defaults__)
-            if _is_users(value.__globals__.get("__name__")):
+            if is_users(value.__globals__.get("__name__")):
                 for op in _instructions(value.__code__):
                     if op.opname == "LOAD_GLOBAL":
                         queue.append((value.__globals__, op.argval))
                     elif op.opname in ("LOAD_ATTR", "LOAD_METHOD"):
                         mentioned.add(op.argval)
         elif isinstance(value, type | ModuleType):
-            if _is_users(getattr(value, "__module__", value.__name__)):
+            if is_users(getattr(value, "__module__", value.__name__)):
                 unmentioned.extend((vars(value), name) for name in vars(value))
         elif hasattr(value, "__dict__"):
             # A user's object also holds what the model never reads, such as a step counter.
@@ -163,10 +169,6 @@ def reachable(roots: Iterable[Slot]) -> list[Slot]:
             queue.extend(slot for slot in unmentioned if slot[1] in mentioned)
             unmentioned[:] = [slot for slot in unmentioned if slot[1] not in mentioned]
     return found
-
-
-def _is_users(module: str | None) -> bool:
-    return (module or "").partition(".")[0] not in _LIBRARIES
 
 
 def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
