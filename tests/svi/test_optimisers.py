@@ -9,11 +9,13 @@ from tests.svi.programs import DATA, build, guide, model, steps
 
 
 class Normalised(pyro.optim.PyroOptim):
-    """Needs all gradients at once."""
+    """Needs all gradients at once, and leaves none behind."""
 
     def __call__(self, params):
         torch.nn.utils.clip_grad_norm_(params, 0.5)
         super().__call__(params)
+        for param in params:
+            param.grad = None
 
 
 def by_name(**options):

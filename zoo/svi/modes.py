@@ -73,6 +73,8 @@ class TensorsOnly(TorchFunctionMode):
         super().__init__()
         self._parameters, self._steady = parameters, steady
         self.grads: list[Tensor] = []
+        self.reached: set[int] = set()
+        """The positions of the parameters that the loss depends on. Others' `grads` are zero."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         caller = sys._getframe(1)
@@ -97,7 +99,10 @@ class TensorsOnly(TorchFunctionMode):
         return func(*args, **(kwargs or {}))
 
     def _backward(self, loss: Tensor) -> None:
-        new = torch.autograd.grad(loss, self._parameters, retain_graph=True, materialize_grads=True)
+        found = torch.autograd.grad(loss, self._parameters, retain_graph=True, allow_unused=True)
+        self.reached |= {position for position, grad in enumerate(found) if grad is not None}
+        pairs = zip(self._parameters, found, strict=True)
+        new = [torch.zeros_like(value) if grad is None else grad for value, grad in pairs]
         self.grads = list(map(torch.add, self.grads, new) if self.grads else new)
 
 

@@ -1,7 +1,7 @@
 """Parameters as they now stand in Pyro's store, with their optimisers' state."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from itertools import chain, islice
 from operator import is_
 from typing import Any
@@ -68,13 +68,13 @@ class Parameters:
                 slots += [(optim.optim_objs, value)]
                 slots += [(vars(optimiser), "state")] if rule.options else []
                 slots += [(optimiser.state, value)] if rule.state else []
-            if delegated := isinstance(rule, Delegated):
+            if isinstance(rule, Delegated):
                 self.delegated.append(position)
             self._rules.append(rule)
             self._clips.append(optim._get_grad_clip_args(value) if rule.options else {})
             self.tensors += [rule.state[moment] for moment in rule.moments]
             fixed = {k: v for k, v in rule.options.items() if k not in ("params", "lr")}
-            self.kind.append((type(rule), fixed, self._clips[-1], delegated and value.grad is None))
+            self.kind.append((type(rule), fixed, self._clips[-1]))
             slots += [(rule.options, key) for key in fixed]
             slots += [(rule.state, k) for k, v in rule.state.items() if isinstance(v, Tensor)]
         self.kind += [_bounds(store["_constraints"][name]) for name in sites]
@@ -116,11 +116,13 @@ class Parameters:
             own = list(islice(moments, len(rule.moments)))
             rule.update(value, grad, own, rows.to(value.dtype)[position])
 
-    def finish(self, grads: Sequence[Tensor]) -> None:
+    def finish(self, grads: Sequence[Tensor], reached: Collection[int]) -> None:
         """Have the optimiser update the parameters that the graph does not."""
         for position in self.delegated:
-            if (grad := self._grads[position]) is not None:  # or else the loss does not reach it
-                grad.add_(grads[position])
+            if position in reached:  # an optimiser treats no gradient and a zero one differently
+                value = self.values[position]
+                grad = torch.zeros_like(value) if value.grad is None else value.grad
+                value.grad = grad.add_(grads[position])
         values = {self.values[position] for position in self.delegated}
         self._optim(values)
         pyro.infer.util.zero_grads(values)

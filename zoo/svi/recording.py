@@ -40,6 +40,8 @@ class Recording:
     """For each constant, whether the step changes it."""
     pinned: list[Tensor]
     """The closed-over tensors whose present contents the graph assumes."""
+    reached: set[int]
+    """The positions of the parameters that get a gradient."""
 
 
 @contextmanager
@@ -79,7 +81,7 @@ def record_step(
         raise Refusal("an argument requires a gradient", "Detach it, or make it a `pyro.param`")
     rebound: dict[int, tuple[Any, Any]] = {}
 
-    def once() -> tuple[Graph, set[int], list[Tensor]]:
+    def once() -> tuple[Graph, set[int], list[Tensor], set[int]]:
         journal, steady = Journal(arguments), Steady(inputs)
         mode = TensorsOnly(params.values, steady)
 
@@ -117,11 +119,11 @@ def record_step(
                     f"it assigns to `{name}`, which it also reads",
                     "Keep that in a tensor and change it in place, or pass it to step()",
                 )
-        return graph, journal.written(), pinned
+        return graph, journal.written(), pinned, mode.reached
 
     with rng_restored():
         before = _python_generators()
-        (first, *_), (graph, written, pinned) = once(), once()
+        (first, *_), (graph, written, pinned, reached) = once(), once()
         if _python_generators() != before:
             raise Refusal("it draws from NumPy's or Python's random generator", _USE_TORCH)
     watch.forget(rebound)
@@ -139,7 +141,8 @@ def record_step(
             "it uses a tensor that requires a gradient but is no Pyro parameter",
             "Detach it, or register it with `pyro.param` or `pyro.module`",
         )
-    return Recording(graph, [storage(tensor) in written for tensor in graph.constants], pinned)
+    changes = [storage(tensor) in written for tensor in graph.constants]
+    return Recording(graph, changes, pinned, reached)
 
 
 def _python_generators() -> bytes:

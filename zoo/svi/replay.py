@@ -33,7 +33,7 @@ class Replay:
         self._graph, self._written = recording.graph, recording.written
         self._constants = recording.graph.constants
         self._layouts = list(map(layout, self._constants))
-        self._pinned = recording.pinned
+        self._pinned, self._reached = recording.pinned, recording.reached
         self._contents = [tensor.detach().clone() for tensor in self._pinned]
         self._gapped = [i for i, tensor in enumerate(self._constants) if not is_dense(tensor)]
         with rng_restored():
@@ -71,7 +71,7 @@ class Replay:
         inputs = [*params.tensors, params.advance(), *call.inputs(self.lifted), *self._dense()]
         results = self._run(inputs)
         if params.delegated:
-            params.finish(results[1:])
+            params.finish(results[1:], self._reached)
         return results[0].item()
 
     def rehearse(self, call: Call) -> Sequence[Tensor]:
