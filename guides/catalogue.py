@@ -33,6 +33,10 @@ class Entry:
     """How many numbers it holds for a weight, given how many there are: in all, and per output."""
     has_density: bool = True
     """Whether training maximises a bound on the evidence."""
+    affine: bool = False
+    """Whether the family is the same after any affine change of coordinates."""
+    unconstrained: bool = True
+    """Whether it is fitted on the unconstrained scale, and so feels a bounded site's Jacobian."""
 
     def parameters(self, shapes: Sequence[tuple[int, ...]]) -> int:
         """How many numbers it holds for sites of these shapes."""
@@ -46,8 +50,17 @@ def _rank(weights: int) -> int:
 
 CATALOGUE = {
     "mean-field": Entry(MeanFieldNormal, "independent Normals, noise per row", lambda *_: 2),
-    "dropout": Entry(BernoulliDropout, "Bernoulli masks on input units", lambda *_: 1, False),
-    "map": Entry(autoguide.AutoDelta, "a single point: no weight uncertainty", lambda *_: 1, False),
+    "dropout": Entry(
+        BernoulliDropout, "Bernoulli masks on input units", lambda *_: 1, False, unconstrained=False
+    ),
+    "map": Entry(
+        autoguide.AutoDelta,
+        "a single point: no weight uncertainty",
+        lambda *_: 1,
+        False,
+        affine=True,
+        unconstrained=False,
+    ),
     "auto-normal": Entry(autoguide.AutoNormal, "independent Normals, by site", lambda *_: 2),
     "auto-diagonal": Entry(autoguide.AutoDiagonalNormal, "one diagonal Normal", lambda *_: 2),
     "low-rank": Entry(
@@ -56,11 +69,18 @@ CATALOGUE = {
         lambda n, _: 2 + _rank(n),
     ),
     "full-rank": Entry(
-        autoguide.AutoMultivariateNormal, "a Normal with full covariance", lambda n, _: n + 2
+        autoguide.AutoMultivariateNormal,
+        "a Normal with full covariance",
+        lambda n, _: n + 2,
+        affine=True,
     ),
-    "iaf": Entry(NarrowIAF, "an inverse autoregressive flow", lambda *_: 100),
+    "iaf": Entry(NarrowIAF, "an inverse autoregressive flow", lambda *_: 100, affine=True),
     "laplace-approximation": Entry(
-        GaussNewtonLaplace, "a Normal from the curvature at the mode", lambda n, _: n + 1, False
+        GaussNewtonLaplace,
+        "a Normal from the curvature at the mode",
+        lambda n, _: n + 1,
+        False,
+        affine=True,
     ),
     "block-diagonal": Entry(
         BlockNormal, "a full covariance within each output, noise per row", lambda _, m: m + 2
@@ -132,8 +152,11 @@ class Choice:
         ancestors = (by_family[base] for base in self.family.__mro__ if base in by_family)
         return next(ancestors, CATALOGUE["auto-normal"])
 
-    def build(self, model: Program, weights: int | None = None, init_scale: float = 0.01) -> Any:
-        defaults = {"init_loc_fn": init_like_network, "init_scale": init_scale}
+    def build(
+        self, model: Program, weights: int | None = None, init_scale: float = 0.01, **usual: Any
+    ) -> Any:
+        """`usual` holds further options, for the guides that take them and were not given them."""
+        defaults = {"init_loc_fn": init_like_network, "init_scale": init_scale, **usual}
         if weights is not None:
             defaults["rank"] = _rank(weights)
         accepted = inspect.signature(self.family).parameters

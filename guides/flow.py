@@ -6,7 +6,7 @@ import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoContinuous
 from torch import Tensor, nn
-from torch.distributions.transforms import AffineTransform
+from torch.distributions import AffineTransform, Transform, constraints
 
 from guides.sites import Program, init_like_network
 
@@ -36,11 +36,32 @@ class _Conditioner(nn.Module):
         return out.chunk(2, -1)
 
 
+class _SinhArcsinh(Transform):
+    """sinh(tail · (asinh(x) + skew)): a Normal with skew and tails (Jones and Pewsey 2009)."""
+
+    domain = codomain = constraints.real
+    bijective = True
+
+    def __init__(self, skew: Tensor, log_tail: Tensor) -> None:
+        super().__init__(cache_size=1)
+        self._skew, self._log_tail = skew, log_tail
+
+    def _call(self, x: Tensor) -> Tensor:
+        return (self._log_tail.exp() * (x.asinh() + self._skew)).sinh()
+
+    def _inverse(self, y: Tensor) -> Tensor:
+        return (y.asinh() / self._log_tail.exp() - self._skew).sinh()
+
+    def log_abs_det_jacobian(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._log_tail + (y.square().log1p() - x.square().log1p()) / 2
+
+
 class NarrowIAF(AutoContinuous):
     """w = μ + σ·IAF(ε), with a conditioner of bounded width (Kingma et al. 2016).
 
     `AutoIAFNormal` takes several parameters per pair of weights and starts them all at N(0, 1).
-    This starts as a narrow Normal around a network-style initialisation.
+    This starts as a narrow Normal around a network-style initialisation. The flow's steps are
+    affine, so its first coordinate stays Normal unless `skewed` gives each a shape of its own.
     """
 
     def __init__(
@@ -50,21 +71,24 @@ class NarrowIAF(AutoContinuous):
         init_loc_fn: Program = init_like_network,
         init_scale: float = 0.01,
         width: int = 32,
+        skewed: bool = False,
     ) -> None:
         super().__init__(model, init_loc_fn=init_loc_fn)
-        self._init_scale, self._width = init_scale, width
+        self._init_scale, self._width, self._skewed = init_scale, width, skewed
 
     def _setup_prototype(self, *args: Any, **kwargs: Any) -> None:
         super()._setup_prototype(*args, **kwargs)
         self.loc = nn.Parameter(self._init_loc())
         self.log_scale = nn.Parameter(torch.full_like(self.loc, self._init_scale).log())
         self.conditioner = _Conditioner(self.latent_dim, self._width).to(self.loc)
+        self.shape = nn.Parameter(self.loc.new_zeros(2, self.latent_dim)) if self._skewed else None
 
     def get_base_dist(self) -> dist.Distribution:
         return dist.Normal(torch.zeros_like(self.loc), torch.ones_like(self.loc)).to_event(1)
 
     def get_transform(self, *args: Any, **kwargs: Any) -> list[Any]:
         return [
+            *([] if self.shape is None else [_SinhArcsinh(*self.shape / 2)]),
             dist.transforms.AffineAutoregressive(self.conditioner),
             AffineTransform(self.loc, self.log_scale.exp(), event_dim=1, cache_size=1),
         ]

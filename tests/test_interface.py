@@ -24,7 +24,7 @@ from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
 
 LISTING = Path(__file__).with_name("interface.txt")
-FITS = (OutcomeFit, LatentFit, GPLVMFit, ConditionalImageFit, SequenceFit)
+FITS = (OutcomeFit, LatentFit, GPLVMFit, ConditionalImageFit, SequenceFit, zoo.ProgramFit)
 
 
 def call(name, function):

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from zoo.results.latent import LatentFit
     from zoo.results.loading import load
     from zoo.results.prediction import Prediction
+    from zoo.results.program import ProgramFit
     from zoo.results.relevance import GPLVMFit
     from zoo.results.sequence import SequenceFit
     from zoo.results.supervised import OutcomeFit
@@ -37,6 +38,7 @@ __all__ = [
     "Notice",
     "OutcomeFit",
     "Prediction",
+    "ProgramFit",
     "RecurrentGP",
     "SequenceFit",
     "TrainingError",
@@ -62,6 +64,7 @@ _HOMES = {
     "GPLVMFit": "results.relevance",
     "LatentFit": "results.latent",
     "OutcomeFit": "results.supervised",
+    "ProgramFit": "results.program",
     "SequenceFit": "results.sequence",
     "compare": "api.comparing",
     "fit": "api.fitting",

@@ -1,7 +1,7 @@
 """`zoo.fit`."""
 
 import os
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, replace
 from functools import partial
@@ -11,8 +11,9 @@ import torch
 from tqdm.auto import tqdm
 
 from guides.catalogue import Choice, GuideLike
-from zoo.api import sampling
+from zoo.api import programs, sampling
 from zoo.api.settings import of_training
+from zoo.data.messages import listing
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
@@ -25,6 +26,7 @@ from zoo.results import sequence
 from zoo.results.diagnosing import convergence, examined
 from zoo.results.latent import LatentFit
 from zoo.results.loading import fit_of
+from zoo.results.program import ProgramFit
 from zoo.results.relevance import GPLVMFit
 from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
@@ -86,10 +88,13 @@ def fit(model: VAE | GPLVM, guide: GuideLike, data: Any, *,
 @overload
 def fit(model: Recipe, guide: GuideLike, data: Any, y: Any = None, *,
         target: Columns | None = None, **options: Unpack[FitOptions]) -> Any: ...
+@overload
+def fit(model: Callable[..., Any], guide: GuideLike, data: Any, y: Any = None, *,
+        target: str | None = None, **options: Unpack[FitOptions]) -> ProgramFit: ...
 # fmt: on
 @torch.inference_mode(False)
 def fit(
-    model: Recipe,
+    model: Recipe | Callable[..., Any],
     guide: GuideLike,
     data: Any,
     y: Any = None,
@@ -113,11 +118,13 @@ def fit(
     """Train a model with a guide by minibatch SVI, and return the fit.
 
     That is an `OutcomeFit` if there is an outcome, a `LatentFit` or `GPLVMFit` if there is none, a
-    `ConditionalImageFit` if it is images, and a `SequenceFit` for sequences.
+    `ConditionalImageFit` if it is images, a `SequenceFit` for sequences, and a `ProgramFit` for a
+    model of your own.
 
-    model: a recipe, such as `zoo.BNN()` or `zoo.VAE(latent=8)`.
+    model: a recipe, such as `zoo.BNN()` or `zoo.VAE(latent=8)`. Or any Pyro model, whose `data` is
+        a dict or table of its arguments, and whose `target` is the one that is observed.
     guide: one of `guides.names()`, a guide class, a `functools.partial` of one, or "auto".
-        "nuts" samples a small BNN: `members` chains of `steps` draws each.
+        "nuts" samples a small BNN or your own model: `members` chains of `steps` draws each.
     data: an array, a tensor, a pandas or Polars frame, or a path.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
@@ -135,10 +142,9 @@ def fit(
     Every "auto" is settled from the training rows, and `fit.settings` says how. A value that you
     give is never tuned, but a batch holds at most every row, and `lr` falls if training diverges.
     """
-    if not isinstance(model, Recipe):
+    if isinstance(model, type) or not (isinstance(model, Recipe) or callable(model)):
         raise DataError(
-            f"model must be a recipe such as zoo.BNN() or zoo.VAE(), not {model!r}. Give a module "
-            "as zoo.BNN(network=module), and train a Pyro model of your own with zoo.SVI."
+            f"model must be a recipe such as zoo.BNN(), or a Pyro model of your own, not {model!r}."
         )
     options = Options(steps, batch_size, lr, kl_weight, members, validation, seed, device, compile)
     where, seed, ranks = options.where(), int(seed), Ranks.join()
@@ -149,12 +155,29 @@ def fit(
     require_flag("progress", progress)
     name = guide if isinstance(guide, str) else None
     reading = {"target": target, "drop": drop, "types": types, "standardize": standardize}
-    if name == "nuts":
-        if checkpoint is not None or ranks.size > 1:
-            raise DataError("nuts runs in one process, with no checkpoint. For those, use a guide.")
-        return fit_of(sampling.sample(model, data, y, options, progress, **reading))
+    if (checkpoint is not None or ranks.size > 1) and (
+        name == "nuts" or not isinstance(model, Recipe)
+    ):
+        raise DataError(
+            "nuts, and a model of your own, run in one process with no checkpoint. For those, use "
+            "a recipe and a guide."
+        )
     with _as_bad_input():
-        named = None if name == "auto" else Choice.of(guide)
+        named = None if name in ("auto", "nuts") else Choice.of(guide)
+    if not isinstance(model, Recipe):
+        given_too = {
+            "batch_size": batch_size,
+            "validation": validation,
+            "drop": drop,
+            "types": types,
+        }
+        if unused := [option for option, own in given_too.items() if own and own != "auto"]:
+            notify(f"Your own model takes all its data as it is, so {listing(unused)} is ignored.")
+        return ProgramFit(
+            programs.infer(model, named or str(name), data, y, target, options, progress)
+        )
+    if name == "nuts":
+        return fit_of(sampling.sample(model, data, y, options, progress, **reading))
     with ExitStack() as closing:
         with isolated(seed):
             if model.reads_sequences:

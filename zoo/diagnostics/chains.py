@@ -1,11 +1,14 @@
 """Checks on a sampler. They mean nothing for a guide, whose draws are independent."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from zoo.diagnostics.arviz import mixing
 from zoo.diagnostics.diagnosis import Check
 
 HIGHEST_R_HAT, LEAST_ESS, MOST_DIVERGENT = 1.05, 100, 0.01
+PROGRAM_R_HAT, PROGRAM_ESS, PROGRAM_DIVERGENT = 1.02, 400, 0.002
 _FEWEST_DRAWS = 20
 
 
@@ -31,11 +34,32 @@ def convergence(fitted: np.ndarray, weights: np.ndarray) -> Check:
     return Check(name, passed, message if passed else f"{message} {more}", float(worst))
 
 
-def divergences(diverging: np.ndarray) -> Check:
+def divergences(
+    diverging: np.ndarray,
+    most: float = MOST_DIVERGENT,
+    cure: str = "Try a smooth `activation`, a smaller `prior_scale` or a fixed `noise`.",
+) -> Check:
     """The number of draws whose trajectory blew up, so that the sampler may miss a region."""
     count = int(diverging.sum())
-    passed = count <= MOST_DIVERGENT * diverging.size
+    passed = count <= most * diverging.size
     message = f"{count:,} of {diverging.size:,} draws diverged."
-    if not passed:
-        message += " Try a smooth `activation`, a smaller `prior_scale` or a fixed `noise`."
-    return Check("divergences", passed, message, count)
+    return Check("divergences", passed, message if passed else f"{message} {cure}", count)
+
+
+def of_a_program(points: np.ndarray, diverging: np.ndarray, names: Sequence[str]) -> list[Check]:
+    """Stricter than for a network, since each of (chains, draws, names) is itself an answer."""
+    chains, draws, _ = points.shape
+    r_hat, ess = mixing(points) if draws >= _FEWEST_DRAWS else np.full((2, len(names)), np.nan)
+    r_hat, ess = np.nan_to_num(r_hat, nan=np.inf), np.nan_to_num(ess)
+    passed = r_hat.max() <= PROGRAM_R_HAT and ess.min() >= PROGRAM_ESS
+    message = (
+        f"R-hat is up to {r_hat.max():.3f} ({names[r_hat.argmax()]}) and ESS down to "
+        f"{ess.min():,.0f} ({names[ess.argmin()]}), in {chains} × {draws:,} draws."
+    )
+    more = f" Give more `steps`, such as {max(4 * draws, 200)}." * (not passed)
+    cure = (
+        "If a site's prior scale is another site, sample it from Normal(0, 1) and scale it "
+        "afterwards (a non-centred form). If the density has an edge, constrain the prior to it."
+    )
+    mixed = Check("convergence", passed, message + more, float(r_hat.max()))
+    return [mixed, divergences(diverging, PROGRAM_DIVERGENT, cure)]

@@ -19,7 +19,7 @@ HIGHEST_PARETO_K = 0.7
 _LONGER = "Raise `steps`, or leave it unset."
 
 
-def convergence(loss: np.ndarray) -> Check:
+def convergence(loss: np.ndarray, unit: str = "nats per row") -> Check:
     """Whether the per-step loss, in nats per row, had levelled off.
 
     The value is the fall late in the run over the fall in its first fifth. Late is the second half,
@@ -49,7 +49,7 @@ def convergence(loss: np.ndarray) -> Check:
     early_fall = np.median(early[:3]) - np.median(early[4 * len(early) // 5 :])
     noise = 0.05 + 5 * np.median(jitter[-len(late) :]) / np.sqrt(width)
     share = float(late_fall / max(early_fall, noise))
-    state = f"{level:.3g} nats per row after {steps:,} steps"
+    state = f"{level:.3g} {unit} after {steps:,} steps"
     if share > MOST_LATE_FALL and late_fall > noise:
         message = f"The loss was still falling: by {late_fall:.2g} late in the run, to {state}."
         return Check(name, False, f"{message} {_LONGER}", share)
@@ -68,7 +68,7 @@ def stopped_improving(gain: float, error: float, steps: int) -> Check:
     return Check("convergence", True, message, gain)
 
 
-def interval_calibration(pit: np.ndarray) -> Check:
+def interval_calibration(pit: np.ndarray, cure: str = "") -> Check:
     """Whether central 90% and 50% intervals cover as promised. The value is the 90% coverage.
 
     `pit` is the predictive CDF at each held-out outcome, (rows,) or (rows, outcomes), NaN where
@@ -98,12 +98,12 @@ def interval_calibration(pit: np.ndarray) -> Check:
         f"and 50% intervals {half:.0%}"
     )
     if not passed:
-        cure = {
+        cures = {
             "narrow": "Let `noise` be learned, raise `kl_weight` or add `members`",
             "wide": "Let `noise` be learned or depend on the input, or train longer",
         }
         where = f" for outcome {column + 1}" if pit.shape[1] > 1 else ""
-        message += f": too {fault}{where}. {cure[fault]}"
+        message += f": too {fault}{where}. {cure or cures[fault]}"
     return Check(name, passed, message + ".", wide)
 
 

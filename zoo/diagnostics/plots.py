@@ -133,7 +133,11 @@ def latent_table(samples: pd.DataFrame, data: pd.DataFrame | None, z: np.ndarray
     return figure.literal()
 
 
-def loss(history_loss: np.ndarray) -> Figure:
+def loss(
+    history_loss: np.ndarray,
+    across: str = "step (the level jumps where tuning changes the regulariser)",
+    up: str = "loss (nats per row)",
+) -> Figure:
     """The loss per step and its running median, scaled so that the start does not hide the end."""
     figure, (ax,) = panels(1, (7, 3.6))
     values = np.asarray(history_loss, float)
@@ -146,8 +150,7 @@ def loss(history_loss: np.ndarray) -> Figure:
         bottom, top = np.quantile(values[steps], [0, 0.98])
         if top > bottom:
             ax.set_ylim(bottom - 0.05 * (top - bottom), top + 0.25 * (top - bottom))
-    ax.set_xlabel("step (the level jumps where tuning changes the regulariser)")
-    ax.set_ylabel("loss (nats per row)")
+    ax.set(xlabel=across, ylabel=up)
     return figure.literal()
 
 

@@ -91,8 +91,9 @@ def _plain_options(choice: Choice) -> dict[str, Any] | None:
     return options if choice.family in _NAMES else None
 
 
-def loads(
-    content: bytes,
+def rebuilt(
+    description: dict[str, Any],
+    tensors: dict[str, Tensor],
     name: str,
     modules: Mapping[str, nn.Module],
     guide: GuideLike | None,
@@ -100,7 +101,6 @@ def loads(
     check: Callable[[Record], Any] = id,
 ) -> Record:
     """`modules` holds the user's own modules by option, and `own` any classes by name."""
-    description, tensors = archive.unpack("saved fit", content, name)
     try:
         stored = classes.restored(description, own or {}) | {"schema": description["schema"]}
         check(record := _checked(_rebuild(stored, tensors, modules, guide)))

@@ -11,6 +11,7 @@ from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
 from guides.sites import init_like_network, is_real
 from zoo.compile import tracing
+from zoo.compile.batched import unflatten
 from zoo.contracts import Batch
 from zoo.errors import DataError
 from zoo.mcmc import nuts
@@ -54,9 +55,7 @@ class Potential:
         self._constants = [constant.contiguous() for constant in graph.constants]
 
         def at(point: Tensor, *constants: Tensor) -> Sequence[Tensor]:
-            pieces = point.split([tensor.numel() for tensor in inputs])
-            shaped = (piece.view(like.shape) for piece, like in zip(pieces, inputs, strict=True))
-            return graph.module(*shaped, *constants)
+            return graph.module(*unflatten(point, inputs), *constants)
 
         example = [parameters_to_vector(inputs).detach(), *self._constants]
         whole = tracing.trace(at, example)

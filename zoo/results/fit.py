@@ -19,6 +19,7 @@ from zoo.predictive.held_out import HeldOutPredictions, gather
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.preparation.encoding import encode
 from zoo.results import diagnosing, exporting, reporting
+from zoo.runtime import archive
 from zoo.runtime.files import replacing
 from zoo.runtime.ranks import is_first
 
@@ -171,7 +172,10 @@ class Fit:
         return self._state(include_data=False)
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
-        self._record = storage.loads(state[0], "The pickled fit", *state[1:])
+        name = "The pickled fit"
+        self._record = storage.rebuilt(
+            *archive.unpack("saved fit", state[0], name), name, *state[1:]
+        )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Self:
         twin = type(self).__new__(type(self))

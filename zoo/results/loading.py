@@ -1,6 +1,7 @@
 """Opening a saved fit."""
 
 import os
+from collections.abc import Callable
 from typing import Any
 
 from torch import nn
@@ -9,11 +10,12 @@ from guides.catalogue import GuideLike
 from zoo.contracts import Batch
 from zoo.data import Images
 from zoo.diagnostics.shift import shift
-from zoo.io import storage
+from zoo.io import programs, storage
 from zoo.io.record import Record
 from zoo.results import points
 from zoo.results.conditional import ConditionalImageFit
 from zoo.results.latent import LatentFit
+from zoo.results.program import ProgramFit
 from zoo.results.relevance import GPLVMFit
 from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
@@ -37,15 +39,18 @@ def load(
     encoder: nn.Module | None = None,
     decoder: nn.Module | None = None,
     guide: GuideLike | None = None,
+    model: Callable[..., Any] | None = None,
 ) -> Any:
-    """Open a fit on the CPU. The file holds no code, so pass any module or guide of your own.
+    """Open a fit on the CPU. The file holds no code, so pass your own module, guide or model.
 
     A recipe or likelihood of your own is found by its name, once it is defined or imported.
     """
-    content = archive.read("saved fit", path)
+    stored = archive.unpack("saved fit", archive.read("saved fit", path), str(path))
+    if "program" in stored[0]:
+        return ProgramFit(programs.rebuilt(*stored, str(path), model))
     given = {"network": network, "encoder": encoder, "decoder": decoder}
     modules = {option: module for option, module in given.items() if module is not None}
-    return fit_of(storage.loads(content, str(path), modules, guide, check=_check_summary))
+    return fit_of(storage.rebuilt(*stored, str(path), modules, guide, check=_check_summary))
 
 
 def _check_summary(record: Record) -> None:

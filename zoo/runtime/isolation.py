@@ -29,6 +29,17 @@ def seed_of(seed: int | None) -> int:
 
 
 @contextmanager
+def precision(dtype: torch.dtype) -> Iterator[None]:
+    """New tensors are of this type."""
+    before = torch.get_default_dtype()
+    torch.set_default_dtype(dtype)
+    try:
+        yield
+    finally:
+        torch.set_default_dtype(before)
+
+
+@contextmanager
 def isolated(seed: int | None = None) -> Iterator[None]:
     """Hold the lock, with an empty parameter store, no outer handlers and a private generator.
 
@@ -41,14 +52,10 @@ def isolated(seed: int | None = None) -> Iterator[None]:
         pyro.get_param_store().scope(),
         pyro.settings.context(module_local_params=False),
         pyro.poutine.block(),
+        precision(torch.float32),
     ):
         seed = seed_of(seed)
         torch.default_generator.manual_seed(seed)
         if devices:
             torch.cuda.manual_seed_all(seed)
-        precision = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float32)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(precision)
+        yield

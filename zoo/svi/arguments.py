@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.svi.refusal import Refusal
+from zoo.compile.refusal import Refusal
 
 _DEEPEST = 20
 _IMMUTABLE = (str, bytes, range, Enum, PurePath, torch.Size, torch.dtype, torch.device)

@@ -16,12 +16,12 @@ from pyro.util import warn_if_nan
 from torch import Tensor
 
 from zoo.compile import backends
+from zoo.compile.refusal import Refusal, explained
 from zoo.compile.tracing import TraceError
 from zoo.errors import Notice
 from zoo.options import require_flag
 from zoo.svi.arguments import Call
 from zoo.svi.parameters import Parameters, with_averages
-from zoo.svi.refusal import Refusal, explained
 from zoo.svi.replay import Replay
 from zoo.svi.watch import Slot, Watch, reachable
 

@@ -13,8 +13,8 @@ from pyro.optim import PyroLRScheduler, PyroOptim
 from torch import Tensor
 from torch.distributions.constraints import Constraint
 
+from zoo.compile.refusal import Refusal
 from zoo.svi.optimisers import Assigned, Delegated, Rule, rule_for
-from zoo.svi.refusal import Refusal
 from zoo.svi.watch import Slot, Watch, layout
 
 

@@ -12,12 +12,12 @@ from pyro.util import get_rng_state, set_rng_state
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
+from zoo.compile.modes import CHANGES_ARGUMENT, Journal, TensorsOnly
+from zoo.compile.refusal import Refusal
+from zoo.compile.steady import READS, Steady, storage
 from zoo.compile.tracing import Graph, trace
 from zoo.svi.arguments import Call
-from zoo.svi.modes import CHANGES_ARGUMENT, Journal, TensorsOnly
 from zoo.svi.parameters import Parameters, is_average, with_averages
-from zoo.svi.refusal import Refusal
-from zoo.svi.steady import READS, Steady, storage
 from zoo.svi.watch import Watch
 
 LossAndGrads = Callable[..., Any]

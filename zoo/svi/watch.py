@@ -14,7 +14,7 @@ import pyro
 from pyro.params.param_store import ParamStoreDict
 from torch import Tensor
 
-from zoo.svi.refusal import is_users
+from zoo.compile.refusal import is_users
 
 Slot = tuple[Any, Any]
 """A container and a key."""

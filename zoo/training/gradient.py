@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from zoo.compile import tracing
+from zoo.compile.batched import unflatten
 from zoo.compile.noise import Noise
 from zoo.contracts import Batch
 from zoo.training.member import Member
@@ -68,14 +69,9 @@ class Gradient:
         module = tracing.without_mutation(graph, self._example)
 
         def run(flat: Tensor, hyperparameters: Tensor, *rest: Tensor) -> Sequence[Tensor]:
-            return module(*_unflatten(flat, self._parameters), *hyperparameters.unbind(), *rest)
+            return module(*unflatten(flat, self._parameters), *hyperparameters.unbind(), *rest)
 
         return run
-
-
-def _unflatten(flat: Tensor, like: Sequence[Tensor]) -> list[Tensor]:
-    pieces = flat.split([tensor.numel() for tensor in like])
-    return [piece.view(tensor.shape) for piece, tensor in zip(pieces, like, strict=True)]
 
 
 def flatten(member: Member) -> Tensor:
@@ -85,5 +81,5 @@ def flatten(member: Member) -> Tensor:
 @torch.no_grad()
 def load(member: Member, flat: Tensor) -> None:
     parameters = list(member.parameters())
-    for parameter, value in zip(parameters, _unflatten(flat, parameters), strict=True):
+    for parameter, value in zip(parameters, unflatten(flat, parameters), strict=True):
         parameter.copy_(value)

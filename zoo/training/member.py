@@ -1,6 +1,7 @@
 """A model and its guide, and the plain description that both are rebuilt from."""
 
 import itertools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +12,7 @@ from torch import Tensor
 
 from guides.catalogue import CATALOGUE, Choice
 from guides.foreign import over_globals
-from zoo.contracts import Batch, Guide, Layout, Model, Sites, Weights
+from zoo.contracts import Batch, Guide, Layout, Model, Weights
 from zoo.errors import DataError
 from zoo.models.recipe import Recipe
 
@@ -81,7 +82,7 @@ class MemberSpec:
         members = []
         for number in numbers:
             model = self.recipe.program(self.layout, self.learn_prior)
-            self._check_memory(model.sites, numbers.stop)
+            check_memory(self.choice, list(model.sites.shapes.values()), numbers.stop)
             model.to(device).prepare(number)
             guide = self.choice.build(model, model.sites.size, model.defaults().init_scale)
             member = Member(model, guide).to(device)
@@ -90,14 +91,15 @@ class MemberSpec:
             members.append(member.eval())
         return members
 
-    def _check_memory(self, sites: Sites, members: int) -> None:
-        cost, shapes = members * _BYTES_PER_PARAMETER, list(sites.shapes.values())
-        needed = self.choice.entry.parameters(shapes) * cost
-        if needed > MEMORY_LIMIT:
-            fit = [n for n, e in CATALOGUE.items() if e.parameters(shapes) * cost <= MEMORY_LIMIT]
-            cure = f"These guides fit: {', '.join(fit)}. Or use" if fit else "Use"
-            raise DataError(
-                f"The {self.choice.name} guide over {sites.size:,} weights needs "
-                f"{needed / 2**30:,.0f} GB of memory to train {members} member(s), and the limit "
-                f"is {MEMORY_LIMIT // 2**30} GB. {cure} a smaller network or fewer members."
-            )
+
+def check_memory(choice: Choice, shapes: Sequence[torch.Size], members: int) -> None:
+    cost, weights = members * _BYTES_PER_PARAMETER, sum(shape.numel() for shape in shapes)
+    needed = choice.entry.parameters(shapes) * cost
+    if needed > MEMORY_LIMIT:
+        fit = [n for n, e in CATALOGUE.items() if e.parameters(shapes) * cost <= MEMORY_LIMIT]
+        cure = f"These guides fit: {', '.join(fit)}. Or use" if fit else "Use"
+        raise DataError(
+            f"The {choice.name} guide over {weights:,} weights needs "
+            f"{needed / 2**30:,.0f} GB of memory to train {members} member(s), and the limit "
+            f"is {MEMORY_LIMIT // 2**30} GB. {cure} a smaller network or fewer members."
+        )

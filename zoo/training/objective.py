@@ -106,8 +106,8 @@ def _log_likelihood(p: Sites) -> Tensor:
 def global_kl(q: Sites, p: Sites) -> Tensor:
     """A factor outside the plate over rows counts as part of the prior."""
     factors = (-_log_prob(s) for s in p.values() if s["is_observed"] and not is_per_row(s))
-    first, *rest = (own.sum() for own in (*(kl for _, kl in _kls(q, p, False)), *factors))
-    return sum(rest, first)
+    parts = [own.sum() for own in (*(kl for _, kl in _kls(q, p, False)), *factors)]
+    return sum(parts[1:], parts[0]) if parts else torch.zeros(())
 
 
 def _kls(q: Sites, p: Sites, per_row: bool, exact: bool = True) -> list[tuple[Site, Tensor]]:

@@ -206,7 +206,8 @@ class Tuner:
         run = self.run
         assert run.mark is not None
         run.return_to(run.mark)
-        Correction.none(run.data.y.flatten(0, -2)[0]).apply(run.members)
+        if self.plan.held_out:
+            Correction.none(run.data.y.flatten(0, -2)[0]).apply(run.members)
         if self._assessed:  # The last stage has no unseen rows to be scored on.
             run.restore(self._assessed[0].snapshot)
             result = self._assessed[1]

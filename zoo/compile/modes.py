@@ -13,9 +13,9 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from zoo.compile.refusal import Refusal
+from zoo.compile.steady import READS, Steady, storage, targets
 from zoo.runtime.dispatch import Watcher
-from zoo.svi.refusal import Refusal
-from zoo.svi.steady import READS, Steady, storage, targets
 
 aten = torch.ops.aten
 

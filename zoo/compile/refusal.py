@@ -6,7 +6,16 @@ from traceback import walk_tb
 
 from zoo.compile.tracing import TraceError
 
-_LIBRARIES = {"torch", "pyro", "numpy", "pandas", "scipy", "zoo", *sys.stdlib_module_names}
+_LIBRARIES = {
+    "torch",
+    "pyro",
+    "numpy",
+    "pandas",
+    "scipy",
+    "opt_einsum",
+    "zoo",
+    *sys.stdlib_module_names,
+}
 
 
 class Refusal(TraceError):
@@ -21,18 +30,21 @@ def is_users(module: str | None) -> bool:
     return (module or "").partition(".")[0] not in _LIBRARIES
 
 
-def explained(error: TraceError) -> str:
-    """The cause, the user's innermost line that led to it or else Pyro's, and the cure."""
-    first: BaseException = error
-    while first.__cause__:
-        first = first.__cause__
+def place(error: BaseException) -> str:
+    """As " (file, line)": the user's innermost line that led to the error, or else Pyro's."""
+    while error.__cause__ and isinstance(error, TraceError):
+        error = error.__cause__
     lines = [
         (frame.f_globals.get("__name__", ""), Path(frame.f_code.co_filename).name, line)
-        for frame, line in walk_tb(first.__traceback__)
+        for frame, line in walk_tb(error.__traceback__)
     ]
     found = [entry for entry in lines if is_users(entry[0])] or [
         entry for entry in lines if entry[0].startswith(("pyro.", "torch.distributions."))
     ]
-    place = " ({1}, line {2})".format(*found[-1]) if found else ""
+    return " ({1}, line {2})".format(*found[-1]) if found else ""
+
+
+def explained(error: Exception) -> str:
+    """The cause, its place and the cure."""
     cure = error.cure if isinstance(error, Refusal) else "Use torch's own operations and generator"
-    return f"{str(error).rstrip('.')}{place}. {cure}."
+    return f"{str(error).splitlines()[0].rstrip('.')}{place(error)}. {cure}."

@@ -8,9 +8,12 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_leaves
 
+from zoo.compile.refusal import Refusal
 from zoo.runtime.dispatch import Watcher
-from zoo.svi.refusal import Refusal
 
+aten = torch.ops.aten
+
+_PUTS = (aten.index_put, aten.index_put_, aten._index_put_impl_)
 READS = (
     "it branches on a tensor or reads a number out of one",
     "Keep the value a tensor, and choose with `torch.where`",
@@ -36,11 +39,12 @@ class Steady(Watcher):
         self._made: dict[int, Tensor] = {}
 
     def pin(self, values: Any, otherwise: tuple[str, str] = READS) -> None:
-        if (sources := self._behind(values)) is None:
+        if (sources := self.behind(values)) is None:
             raise Refusal(*otherwise)
         self.pinned |= sources
 
-    def _behind(self, values: Any) -> dict[int, Tensor] | None:
+    def behind(self, values: Any) -> dict[int, Tensor] | None:
+        """The closed-over tensors that the values come from, by `id`, if they are steady."""
         found: dict[int, Tensor] = {}
         for tensor in _tensors(values):
             if (own := self._sources.setdefault(storage(tensor), {})) is None:
@@ -51,7 +55,7 @@ class Steady(Watcher):
         return found
 
     def _positions(self, index: Tensor | None) -> list[Tensor | None]:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
+        if index is None or index.dtype not in (torch.bool, torch.uint8) or not index.dim():
             return [index]
         self.pin(index, _RESHAPES)
         with _disable_current_modes():
@@ -59,15 +63,15 @@ class Steady(Watcher):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if torch.Tag.data_dependent_output in func.tags:
-            self.pin((args, kwargs))
+        indexes = func is aten.index.Tensor
+        reshapes = torch.Tag.dynamic_output_shape in func.tags and not indexes
+        if reshapes or torch.Tag.data_dependent_output in func.tags:
+            self.pin((args, kwargs), _RESHAPES if reshapes else READS)
             with _disable_current_modes():
                 return func(*args, **kwargs)
-        sources = self._behind((args, kwargs))
-        if func is torch.ops.aten.index.Tensor:
-            args = args[0], [axis for index in args[1] for axis in self._positions(index)]
-        elif torch.Tag.dynamic_output_shape in func.tags:
-            raise Refusal(*_RESHAPES)
+        sources = self.behind((args, kwargs))
+        if indexes or (func.overloadpacket in _PUTS and self.behind(args[1]) is not None):
+            args = args[0], [axis for own in args[1] for axis in self._positions(own)], *args[2:]
         if torch.Tag.nondeterministic_seeded in func.tags:
             sources = None
         result = func(*args, **kwargs)

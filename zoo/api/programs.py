@@ -1,0 +1,86 @@
+"""`zoo.fit` for a Pyro model of the user's own."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from tqdm.auto import tqdm
+
+from guides.catalogue import Choice
+from zoo.api.sampling import FEWEST_DRAWS
+from zoo.compile.refusal import explained
+from zoo.diagnostics import Diagnosis
+from zoo.errors import DataError, notify
+from zoo.options import require
+from zoo.programs import inference, start
+from zoo.programs.arguments import Codec, Model
+from zoo.programs.density import Density
+from zoo.programs.joint import Joint
+from zoo.programs.posterior import Posterior, Structure, parameters_at
+from zoo.runtime.isolation import isolated
+from zoo.tuning.defaults import Options
+
+
+def infer(
+    model: Model,
+    guide: Choice | str,
+    data: Any,
+    y: Any,
+    target: Any,
+    options: Options,
+    progress: bool,
+    masks: Callable[[Joint], dict[str, Tensor]] | None = None,
+) -> Posterior:
+    """`guide` is a choice, "auto" or "nuts". `masks` says which observed cells count."""
+    require("device", options.device, options.where().type == "cpu", "the CPU for your own model")
+    codec, arguments = Codec.learn(model, data, y, target)
+    kl_weight = 1.0 if isinstance(options.kl_weight, str) else float(options.kl_weight)
+    choice = None if isinstance(guide, str) else guide
+    with isolated(options.seed), tqdm(desc="starting", disable=not progress, leave=False) as bar:
+        joint = Joint.of(model, arguments, target)
+        joint.likelihood_scale, joint.masks = 1 / kl_weight, masks(joint) if masks else {}
+        path = "compiled" if options.compile is True else "traced"
+        density = Density(joint, path)
+        if density.obstacle:
+            why = explained(density.obstacle)
+            notify(f"The model runs in plain Pyro, which is slower, because {why}")
+        modes = start.modes(density)
+        if guide == "nuts" and joint.size:
+            steps = options.steps
+            require(
+                "steps",
+                steps,
+                not steps or steps >= FEWEST_DRAWS,
+                f"at least {FEWEST_DRAWS} for nuts",
+            )
+            found = inference.by_nuts(density, modes, options, bar)
+        elif guide == "nuts":
+            raise DataError(
+                'nuts has nothing to sample: the model has only parameters. Use "auto".'
+            )
+        else:
+            if choice and not choice.entry.unconstrained:
+                density = Density(joint, path, jacobian=False)
+            found = inference.by_guide(
+                density, modes, choice if joint.size else Choice.of("map"), options, bar
+            )
+        draws = joint.values(found.points)
+        params = parameters_at(joint, found.points[0])
+    settings = found.settings | {
+        "draws": len(found.points),
+        "kl_weight": kl_weight,
+        "dtype": str(joint.dtype).removeprefix("torch."),
+        "traced": not density.obstacle,
+        "compile": density.path == "compiled",
+        "device": "cpu",
+        "seed": int(options.seed),
+        "target": target,
+    }
+    verdict = Diagnosis(found.checks)
+    if not verdict.ok and (choice is None or settings["interrupted"]):
+        failed = " ".join(check.message for check in verdict if not check.passed)
+        notify(f"Do not trust this fit's uncertainty. {failed}")
+    structure = Structure.of(joint, codec, arguments)
+    return Posterior(
+        model, codec, arguments, structure, draws, *params, settings, found.history, found.checks
+    )

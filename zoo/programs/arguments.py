@@ -1,0 +1,159 @@
+"""A dict or a table, as the keyword arguments of a user's model."""
+
+import inspect
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from zoo.data.messages import cell, listing
+from zoo.data.reading.sources import is_frame, native
+from zoo.errors import DataError
+
+Arguments = dict[str, Any]
+Model = Callable[..., Any]
+
+
+def parameters(model: Model) -> tuple[dict[str, bool], bool]:
+    """Whether each named argument is required, and whether the model takes any others."""
+    found = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model)
+    named = {
+        name: own.default is own.empty
+        for name, own in found.parameters.items()
+        if own.kind not in (own.VAR_KEYWORD, own.VAR_POSITIONAL)
+    }
+    return named, any(own.kind is own.VAR_KEYWORD for own in found.parameters.values())
+
+
+def _by_name(model: Model, data: Any) -> tuple[Arguments, pd.Index | None]:
+    named, takes_any = parameters(model)
+    if data is None or isinstance(data, Mapping):
+        if not takes_any and (unknown := [name for name in data or () if name not in named]):
+            raise DataError(
+                f"The data has {listing(unknown)}, but the model's arguments are {listing(named)}."
+            )
+        return dict(data or {}), None
+    table = native(data, empty_rows=False) if not isinstance(data, tuple) else None
+    if not isinstance(table, pd.DataFrame):
+        raise DataError(
+            f"The data for your own model is a dict of its arguments ({listing(named)}) or a table "
+            f"with such columns, not this {type(data).__name__}."
+        )
+    kept = [name for name in table.columns if takes_any or name in named]
+    index = None if isinstance(data, str | os.PathLike) else table.index
+    return {str(name): table[name] for name in kept}, index
+
+
+def _is_plain(value: Any) -> bool:
+    return value is None or isinstance(value, bool | int | float | str)
+
+
+@dataclass
+class Codec:
+    """What new data must have in common with the training data. It is JSON."""
+
+    target: str | None
+    given: list[str] = field(default_factory=list)
+    constants: Arguments = field(default_factory=dict)
+    """The plain numbers and words, which new data need not repeat."""
+    labels: dict[str, list[Any]] = field(default_factory=dict)
+    """For each argument of text, the label that each code stands for."""
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """For each argument that was a table, its columns in order."""
+
+    @classmethod
+    def learn(cls, model: Model, data: Any, y: Any, target: Any) -> tuple["Codec", Arguments]:
+        if not (isinstance(target, str) or (target is None and y is None)):
+            raise DataError(
+                f"target must name the argument of the model that holds the observations, one of "
+                f"{listing(parameters(model)[0])}, not {target!r}."
+            )
+        codec = cls(target)
+        arguments = codec.read(model, data, y, learning=True)[0]
+        if target is not None and not torch.is_tensor(arguments.get(target)):
+            raise DataError(
+                f"The target {target!r} must be an array in the data and an argument of the "
+                f"model. These are both: {listing(arguments) or 'none'}."
+            )
+        codec.given = list(arguments)
+        codec.constants = {name: own for name, own in arguments.items() if _is_plain(own)}
+        return codec, arguments
+
+    def read(
+        self, model: Model, data: Any, y: Any = None, learning: bool = False
+    ) -> tuple[Arguments, pd.Index | None]:
+        """The arguments, and the index of a frame. New data may lack the target."""
+        found, index = _by_name(model, data)
+        found = self.constants | found | ({} if y is None else {str(self.target): y})
+        required = [name for name, needed in parameters(model)[0].items() if needed]
+        wanted = dict.fromkeys([*required, *self.given])
+        if lacking := [n for n in wanted if n not in found and (learning or n != self.target)]:
+            raise DataError(f"The model needs {listing(lacking)}, which the data does not have.")
+        return {name: self.value(name, own, learning) for name, own in found.items()}, index
+
+    def check_takes(self, model: Model) -> None:
+        named, takes_any = parameters(model)
+        if not takes_any and (lost := [name for name in self.given if name not in named]):
+            raise DataError(f"This is not the fitted model, which took {listing(lost)}.")
+
+    def value(self, name: str, value: Any, learning: bool = False) -> Any:
+        """An array as a tensor: whole numbers as `long`, and text as codes from 0 in its order."""
+        if isinstance(value, torch.Tensor):
+            return value.detach().cpu().clone()
+        if isinstance(value, np.generic):
+            return value.item()
+        if isinstance(value, list) and any(hasattr(own, "shape") and own.shape for own in value):
+            return [self.value(name, own, learning) for own in value]
+        if not (isinstance(value, list | range) or hasattr(value, "__array__")):
+            return value
+        if isinstance(value, list) and len({np.shape(own) for own in value}) > 1:
+            return [self.value(name, own, learning) for own in value]
+        if is_frame(value):
+            return self._matrix(name, native(value), learning)
+        values = native(value)
+        column = values if isinstance(values, pd.Series) else pd.Series(values.ravel())
+        return self._column(column.rename(name).infer_objects(), learning).view(values.shape)
+
+    def _matrix(self, name: str, table: pd.DataFrame, learning: bool) -> torch.Tensor:
+        table = table.rename(columns=str)
+        if learning:
+            self.columns[name] = list(table.columns)
+        order = self.columns.get(name, list(table.columns))
+        if lacking := [own for own in order if own not in table]:
+            raise DataError(f"{name!r} lacks the columns {listing(lacking)}.")
+        for own in (own for own in order if table[own].dtype.kind not in "biuf"):
+            raise DataError(f"Column {own!r} of {name!r} is not numbers. Make it an argument.")
+        return torch.tensor(table[order].to_numpy(float, na_value=np.nan).copy())
+
+    def _column(self, column: pd.Series, learning: bool) -> torch.Tensor:
+        name, kind = str(column.name), column.dtype.kind
+        if kind in "mM":
+            raise DataError(f"{name!r} holds dates or durations. Give it as numbers, such as days.")
+        if kind in "biuf" and name not in self.labels:
+            whole = kind != "f" and not column.hasnans
+            numbers = column.to_numpy(bool if kind == "b" else np.int64) if whole else None
+            numbers = column.to_numpy(float, na_value=np.nan) if numbers is None else numbers
+            return torch.from_numpy(numbers.copy())
+        if column.hasnans:
+            raise DataError(f"{cell(column, column.isna())}. Fill the gap, or leave the row out.")
+        numeric = pd.to_numeric(column.astype(object), errors="coerce").notna()
+        if not isinstance(column.dtype, pd.CategoricalDtype) and 0.5 <= numeric.mean() < 1:
+            raise DataError(
+                f"{cell(column, ~numeric)} among numbers. Correct it, or if these are labels, "
+                "give them as a pandas Categorical."
+            )
+        if learning:
+            self.labels[name] = pd.Categorical(column).categories.tolist()
+        elif name not in self.labels:
+            raise DataError(f"{cell(column, ~numeric)}, but {name!r} held numbers in training.")
+        known = pd.Index(self.labels[name], dtype=object)
+        new = pd.Index(column.astype(object).unique()).difference(known, sort=False)
+        if len(new) and (name == self.target or kind in "biuf"):
+            raise DataError(f"{cell(column, column.isin(new))}, not one of {listing(known)}.")
+        return torch.from_numpy(
+            known.append(new).get_indexer(pd.Index(column.astype(object)))
+        ).long()

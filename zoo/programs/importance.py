@@ -1,0 +1,105 @@
+"""Whether a guide is near enough to the posterior, judged by importance sampling."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from pyro.ops.stats import fit_generalized_pareto
+from torch import Tensor
+
+from zoo.compile.noise import Noise
+from zoo.diagnostics import Check
+from zoo.diagnostics.checks import HIGHEST_PARETO_K
+from zoo.diagnostics.traces import entries
+
+UNEVEN, EVEN = 0.1, 0.8
+"""Shares of the draws that are effective. Below one, k is not to be trusted. Above the other, no
+weight is large enough for the tail's shape to matter."""
+MOST_SHIFT, SPREADS = 0.2, (0.8, 1.2)
+"""Of a guide's mean in standard deviations, and of its standard deviation over the posterior's."""
+MOST_OUTSIDE = 0.01
+_WIDER = 3.0
+
+
+class Widened(Noise):
+    """Now and then triples one of the Normal numbers behind a draw of a guide.
+
+    A guide's own draws seldom reach the tails that it misses, so weighting them hides part of the
+    gap. `log_ratio` is each draw's log density with the widening, less that without.
+    """
+
+    def __init__(self, count: int, size: int) -> None:
+        super().__init__()
+        self._chance, self.log_ratio = min(0.25, 1.5 / max(size, 1)), torch.zeros(count).double()
+
+    def _take(self, kind: int, shape: Sequence[int], dtype: Any, device: Any) -> Tensor:
+        noise = super()._take(kind, shape, dtype, device)
+        if kind or tuple(shape[:1]) != self.log_ratio.shape:
+            return noise
+        noise = noise.where(torch.rand(shape) > self._chance, _WIDER * noise)
+        wide = (1 - _WIDER**-2) * noise.double().square() / 2 + math.log(self._chance / _WIDER)
+        each = wide.logaddexp(torch.tensor(math.log1p(-self._chance)))
+        self.log_ratio = self.log_ratio + each.reshape(len(noise), -1).sum(1)
+        return noise
+
+
+def pareto_k(log_ratios: Tensor) -> float:
+    """The shape of the ratios' upper tail, as in PSIS (Vehtari et al. 2024)."""
+    tail = math.ceil(min(len(log_ratios) / 5, 3 * len(log_ratios) ** 0.5))
+    largest = (log_ratios - log_ratios.max()).topk(tail + 1).values.exp()
+    k = fit_generalized_pareto(largest[:-1] - largest[-1])[0] if largest[-1] < 1 - 1e-6 else 0.0
+    return math.inf if math.isnan(k) else k
+
+
+def k_hat(log_ratios: Tensor) -> Check:
+    """`log_ratios` is log p(draw, data) − log q(draw), at draws from q (Yao et al. 2018)."""
+    if (outside := 1 - float(log_ratios.isfinite().double().mean())) > MOST_OUTSIDE:
+        message = f"{outside:.0%} of the guide's draws are impossible under the model."
+        return Check("k-hat", False, message, math.inf)
+    log_ratios = log_ratios[log_ratios.isfinite()]
+    k, share = (
+        pareto_k(log_ratios),
+        1 / float(log_ratios.softmax(0).square().sum()) / len(log_ratios),
+    )
+    message = f"The guide's Pareto k is {k:.2f}, and {share:.0%} of its draws are effective"
+    if share >= (UNEVEN if k <= HIGHEST_PARETO_K else EVEN):
+        return Check("k-hat", True, f"{message}.", k)
+    return Check("k-hat", False, f"{message}: in some direction it is too narrow.", k)
+
+
+def _moments(values: Tensor, log_weights: Tensor) -> tuple[Tensor, Tensor]:
+    weights = log_weights.softmax(0)
+    mean = weights @ values
+    return mean, (weights @ (values - mean).square()).sqrt()
+
+
+def moments(values: dict[str, Tensor], to_guide: Tensor, to_posterior: Tensor) -> Check:
+    """Compare each entry's mean and spread under two sets of log weights on the same draws."""
+    table = torch.cat([own.reshape(len(own), -1).double() for own in values.values()], 1)
+    sound = to_posterior.isfinite() & table.isfinite().all(1)
+    if sound.sum() < 2:
+        return Check("moments", False, "The guide's draws have no finite values.", math.inf)
+    (mean, sd), (true_mean, true_sd) = (
+        _moments(table[sound], own[sound]) for own in (to_guide, to_posterior)
+    )
+    varies = torch.maximum(sd, true_sd) > 1e-9 * mean.abs()
+    shift = ((mean - true_mean).abs() / true_sd).where(varies, 0.0)
+    ratio = (sd / true_sd).where(varies, 1.0)
+    excess = [shift / MOST_SHIFT, (1 - ratio) / (1 - SPREADS[0]), (ratio - 1) / (SPREADS[1] - 1)]
+    # Narrowness comes first, since it also spoils the other two estimates.
+    fault = 1 if excess[1].max() > 1 else int(torch.stack(excess).amax(1).argmax())
+    at, worst = int(excess[fault].argmax()), float(torch.stack(excess).max())
+    if worst <= 1:
+        message = (
+            f"Reweighted to the posterior, means move by up to {shift.max():.2f} sd, and standard "
+            f"deviations by up to {(ratio - 1).abs().max():.0%}."
+        )
+        return Check("moments", True, message, worst)
+    name = [label for site, own in values.items() for label in entries(site, own.shape[1:])][at]
+    message = [
+        f"The guide's mean of {name} is off by about {shift[at]:.1f} standard deviations.",
+        f"The guide is too narrow: its sd of {name} is at most {ratio[at]:.0%} of the posterior's.",
+        f"The guide is too wide: its sd of {name} is about {ratio[at]:.1f} times the posterior's.",
+    ][fault]
+    return Check("moments", False, message, worst)

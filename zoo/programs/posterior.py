@@ -1,0 +1,99 @@
+"""All that a fit of a user's model holds: draws of its sites, and how they came about."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from zoo.compile.batched import holding
+from zoo.diagnostics import Check
+from zoo.programs.arguments import Arguments, Codec, Model
+from zoo.programs.bound import plates_of
+from zoo.programs.joint import Joint
+from zoo.runtime.archive import digest
+
+
+@dataclass(frozen=True)
+class Structure:
+    """What the model did with its training data. It is JSON."""
+
+    plates: dict[str, list[str | None]]
+    """The plate of each axis of each site."""
+    latent: list[str]
+    local: list[str]
+    """The latent sites in the plate of the outcome's first axis, which new rows draw afresh."""
+    outcomes: list[str]
+    plain: bool
+    """Whether they observe the target as it is given, and not a function of it."""
+    rows: int
+    inputs: str
+    """A hash of the arguments other than the target."""
+    double: bool
+
+    @classmethod
+    def of(cls, joint: Joint, codec: Codec, arguments: Arguments) -> "Structure":
+        plates = {name: plates_of(site) for name, site in joint.sites.items()}
+        latent, outcomes = joint.named("latent", "discrete"), joint.outcomes
+        by_row = {own for name in outcomes for own in plates[name][:1] if own}
+        by_row |= {
+            f.name
+            for name in outcomes
+            for f in joint.sites[name]["cond_indep_stack"]
+            if not f.vectorized
+        }
+        local = [n for n in latent if by_row & {f.name for f in joint.sites[n]["cond_indep_stack"]}]
+        shape = joint.sites[outcomes[0]]["value"].shape if len(outcomes) == 1 else ()
+        rows = shape[0] if shape else len(outcomes)
+        seen = (joint.sites[name]["value"] for name in outcomes if codec.target)
+        plain = all(
+            torch.isin(own, joint.arguments[str(codec.target)].to(own)).all() for own in seen
+        )
+        inputs = fingerprint(arguments, codec.target)
+        return cls(
+            plates, latent, local, outcomes, plain, rows, inputs, joint.dtype == torch.float64
+        )
+
+
+def fingerprint(arguments: Arguments, target: str | None) -> str:
+    leaves = tree_leaves([arguments[name] for name in sorted(arguments) if name != target])
+    numbers = (own for own in leaves if isinstance(own, Tensor | int | float))
+    return digest(torch.as_tensor(own).float() for own in numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Posterior:
+    model: Model
+    codec: Codec
+    arguments: Arguments | None
+    structure: Structure
+    draws: dict[str, Tensor]
+    """Of each latent and deterministic site: (draws, *shape), one chain after another."""
+    params: dict[str, Tensor]
+    """On the unconstrained scale."""
+    estimates: dict[str, Tensor]
+    """The same on their own scales."""
+    settings: dict[str, Any]
+    history: dict[str, np.ndarray]
+    checks: list[Check]
+
+    @property
+    def count(self) -> int:
+        return self.settings["draws"]
+
+    @property
+    def chains(self) -> int:
+        return self.settings["members"] if self.settings["guide"] == "nuts" else 1
+
+    def chosen(self, count: int, seed: int) -> Tensor:
+        """Positions of `count` draws, in order. None repeats before all have been taken."""
+        order = torch.randperm(self.count, generator=torch.Generator().manual_seed(seed))
+        return order.repeat(-(-count // self.count))[:count].sort().values
+
+
+def parameters_at(joint: Joint, point: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    """The model's parameters there: unconstrained, and on their own scales."""
+    with holding(joint.inputs, point):
+        return {k: v.detach().clone() for k, v in joint.params.items()}, joint.constrained_params()

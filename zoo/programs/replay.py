@@ -1,0 +1,189 @@
+"""A fitted model run at its posterior's draws, on its own rows or on new ones."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from guides.sites import Site
+from zoo.data.messages import listing
+from zoo.errors import DataError
+from zoo.programs.arguments import Arguments
+from zoo.programs.bound import Bound, by_cell, plates_of, role, sites_of
+from zoo.programs.mistakes import elementwise
+from zoo.programs.posterior import Posterior, fingerprint
+
+
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Several sites as one outcome: a row for each if they are alike, and else all their cells."""
+    if len(parts) == 1:
+        return torch.atleast_1d(parts[0])
+    if len({own.shape for own in parts}) == 1:
+        return torch.stack(list(parts))
+    return torch.cat([own.flatten() for own in parts])
+
+
+def _shaped(site: Site) -> Any:
+    """The site's distribution, with a cell for each of its values."""
+    fn = by_cell(site["fn"])
+    cells = site["value"].shape[: site["value"].dim() - fn.event_dim]
+    return fn.expand(torch.broadcast_shapes(fn.batch_shape, cells))
+
+
+class Replay(Bound):
+    """The training inputs keep every latent. Others are new rows, with latents of their own."""
+
+    def __init__(self, posterior: Posterior, arguments: Arguments) -> None:
+        known = posterior.structure
+        super().__init__(
+            posterior.model, arguments, torch.float64 if known.double else torch.float32
+        )
+        self._posterior, self._known = posterior, known
+        same = fingerprint(arguments, posterior.codec.target) == known.inputs
+        kept = (name for name in known.latent if same or name not in known.local)
+        self._held = {name: posterior.draws[name][0].clone() for name in kept}
+        self._level = torch.tensor(0.5, dtype=self.dtype)
+        with self.explaining():  # which also makes the parameters
+            self.check(self._set)
+        found = {name: own.shape for name, own in self.params.items()}
+        wanted = {name: own.shape for name, own in posterior.params.items()}
+        changed = {name for name, _ in found.items() ^ wanted.items()}
+        if changed := changed | (self._held.keys() - self.sites.keys()):
+            raise DataError(
+                f"This model differs from the fitted one in {listing(sorted(changed))}."
+            )
+        self.outcomes = [
+            name
+            for name in self.sites
+            if name in known.outcomes
+            or (
+                name not in known.plates
+                and role(self.sites[name]) != "deterministic"
+                and len(known.outcomes) > 1
+            )
+        ]
+        self.inputs = [self._level, *self._held.values(), *(self.params[name] for name in wanted)]
+
+    def _set(self, site: Site) -> None:
+        name, shape = site["name"], site["fn"].shape()
+        if name not in self._held:
+            known = self._known
+            if name not in known.plates and len(known.outcomes) == 1:
+                raise DataError(f"The model has a site, {name!r}, that the fit knows nothing of.")
+            return
+        value = self._held[name]
+        if value.shape != shape:
+            value = self._resized(site, value)
+        site["value"] = value
+
+    def _resized(self, site: Site, value: Tensor) -> Tensor:
+        """Groups are known by their positions. One that training lacked is drawn from its prior."""
+        shape, rows = site["fn"].shape(), self._known.rows
+        axes = range(len(shape) - elementwise(site["fn"]).event_dim)
+        changed = [
+            at
+            for at, pair in enumerate(zip(value.shape, shape, strict=False))
+            if len(set(pair)) > 1
+        ]
+        if len(shape) != value.dim() or any(
+            at not in axes or value.shape[at] == rows for at in changed
+        ):
+            raise DataError(
+                f"The site {site['name']!r} had the shape {tuple(value.shape)} in training, and "
+                f"has {tuple(shape)} now. If each row has its own, put it in the plate of the "
+                "outcome. If the rows share it, predict inside the model with `pyro.deterministic`."
+            )
+        shared = tuple(slice(min(sizes)) for sizes in zip(value.shape, shape, strict=True))
+        if all(old >= new for old, new in zip(value.shape, shape, strict=True)):
+            return value[shared]
+        drawn = site["fn"].sample().to(value)
+        drawn[shared] = value[shared]
+        return drawn
+
+    def _at_draws(
+        self, which: Tensor, reader: Callable[[], dict[str, Tensor]]
+    ) -> dict[str, Tensor]:
+        count, posterior = len(which), self._posterior
+        generator = torch.Generator().manual_seed(0)
+        levels = (torch.randperm(count, generator=generator).double() + 0.5) / count
+        parts = [levels, *(posterior.draws[name][which] for name in self._held)]
+        parts += [own.expand(count, *own.shape) for own in posterior.params.values()]
+        return self.read(torch.cat([own.double().reshape(count, -1) for own in parts], 1), reader)
+
+    def _outcomes(self) -> list[Site]:
+        nodes = self.trace(self._set).nodes
+        return [nodes[name] for name in self.outcomes]
+
+    @property
+    def observed(self) -> Tensor:
+        return joined([self.sites[name]["value"] for name in self.outcomes])
+
+    @property
+    def dims(self) -> list[str | None]:
+        first, *others = self.outcomes
+        return [] if others else plates_of(self.sites[first])
+
+    def sample(self, which: Tensor) -> Tensor:
+        """Each outcome drawn afresh, given whatever the model observed before it."""
+
+        def draw(site: Site) -> Tensor:
+            return _shaped(site).sample() if site["is_observed"] else site["value"]
+
+        return self._at_draws(which, lambda: {"": joined([*map(draw, self._outcomes())])})[""]
+
+    def summaries(self, which: Tensor) -> dict[str, Tensor]:
+        """At each draw: the outcomes' `mean`, `variance`, a `value`, and any classes' `probs`."""
+
+        def reader() -> dict[str, Tensor]:
+            found = [_summaries(_shaped(site), self._level) for site in self._outcomes()]
+            shared = [key for key in found[0] if all(key in own for own in found)]
+            return {key: joined([own[key] for own in found]) for key in shared}
+
+        return self._at_draws(which, reader)
+
+    def log_likelihood(self, which: Tensor) -> Tensor:
+        """Of each cell, unscaled, with the cell's own discrete sites summed out."""
+        summed = [n for n in self._known.local if role(self.sites[n]) == "discrete"]
+
+        def set_site(site: Site) -> None:
+            if site["name"] in summed:
+                site["infer"] = site["infer"] | {"enumerate": "parallel", "expand": False}
+            else:
+                self._set(site)
+
+        def reader() -> dict[str, Tensor]:
+            sites = sites_of(self.trace(set_site, self.enumerated))
+            scores = {
+                n: by_cell(sites[n]["fn"]).log_prob(sites[n]["value"])
+                for n in (*summed, *self.outcomes)
+            }
+            if not summed:
+                return {"": joined(list(scores.values()))}
+            total: Any = sum(scores.values())
+            return {"": total.flatten(0, -1 - self.nesting).logsumexp(0)}
+
+        stacks = {self.sites[name]["cond_indep_stack"] for name in (*summed, *self.outcomes)}
+        if summed and (len(self.outcomes) > 1 or len(stacks) > 1):
+            summed = []
+        return self._at_draws(which, reader)[""]
+
+
+def _summaries(fn: Any, level: Tensor) -> dict[str, Tensor]:
+    """Cells share the quantile of their values where they can, so that none depends on another."""
+    plain, found = elementwise(fn), {}
+    try:
+        value = plain.icdf(level).expand(fn.shape())
+    except NotImplementedError:
+        value = fn.sample().to(level)
+    try:
+        mean, variance = fn.mean, fn.variance
+    except NotImplementedError:
+        mean, variance = value, torch.zeros_like(value)
+    if isinstance(plain, torch.distributions.Bernoulli):
+        found["probs"] = torch.stack([1 - mean, mean], -1)
+    elif isinstance(plain, torch.distributions.Categorical):
+        found["probs"] = probs = plain.probs.expand(*fn.shape(), -1)
+        codes = torch.arange(probs.shape[-1]).to(probs)
+        variance = probs @ codes.square() - (mean := probs @ codes).square()
+    return found | {"value": value, "mean": mean, "variance": variance}
