@@ -3,7 +3,7 @@
 import inspect
 import time
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any
 
@@ -11,19 +11,23 @@ import numpy as np
 import pandas as pd
 from tqdm.auto import tqdm
 
-from guides.catalogue import GuideLike
-from zoo.api import fitting
-from zoo.api.folds import Folds
+from guides.catalogue import CATALOGUE, Choice, GuideLike
+from zoo.api import fitting, programs
+from zoo.api.folds import Folds, check_count, cut
 from zoo.data import Table
 from zoo.errors import DataError, Notice, notify
 from zoo.models import BNN, VAE, DeepGP
 from zoo.models.families import COUNTS, family_of
 from zoo.models.recipe import Recipe
+from zoo.programs.arguments import Model
 from zoo.results.approximation import elbo
+from zoo.results.program import ProgramFit
 from zoo.results.supervised import OutcomeFit
 from zoo.tuning.defaults import Options
 
-Pairs = Mapping[str, tuple[Recipe, GuideLike]]
+Scored = Iterator[tuple[np.ndarray, dict[str, float]]]
+"""For each fold, its rows' log densities and its other scores."""
+Pairs = Mapping[str, tuple[Recipe | Model, GuideLike]]
 
 _SCORES = ("rmse", "coverage_90", "accuracy", "ece")
 _NO_SEQUENCES = "Random folds would break a sequence. Use evaluate on later rows."
@@ -50,7 +54,8 @@ def compare(
 ) -> pd.DataFrame:
     """Fit each pair on the same folds, and rank them by the log density of the rows held out.
 
-    pairs: `{"name": (model, guide), ...}`, or None for a set that suits the data.
+    pairs: `{"name": (model, guide), ...}`, or None for a set that suits the data. A model may
+        be a Pyro model of your own, with `target`.
     data, y, and further options such as `target` and `steps`: as for `zoo.fit`.
     folds: how many. "auto" cuts five, and uses as many of them as it takes to score 1,000 rows.
 
@@ -63,16 +68,29 @@ def compare(
         pairs, data = None, pairs
     _check(pairs, data, options)
     recipes = [model for model, _ in (pairs or {}).values() if isinstance(model, Recipe)]
-    split = Folds.of(data, y, recipes, folds, seed, options)
-    pairs = pairs or usual_pairs(split)
+    tests: list[np.ndarray] = []  # with no recipe, the first model says what the rows are
+    if recipes or not pairs or not any(callable(model) for model, _ in pairs.values()):
+        split = Folds.of(data, y, recipes, folds, seed, options)
+        pairs, tests = pairs or usual_pairs(split), split.tests
+    check_count(folds)
     options |= {"seed": seed, "progress": False}
-    entries, total = {}, len(pairs) * (len(split.tests) + 1)
-    with tqdm(total=total, unit=" fits", disable=not progress, leave=False) as bar:
-        for count, (name, (model, guide)) in enumerate(pairs.items()):
+    entries, rows = {}, split.rows if tests else None
+    with tqdm(pairs.items(), unit=" pairs", disable=not progress, leave=False) as bar:
+        for name, (model, guide) in bar:
             bar.set_description_str(str(name))
-            bar.update(count * (len(split.tests) + 1) - bar.n)
             try:
-                entries[name] = _run(model, guide, (data, y), split, options, bar)
+                fit, row = _whole(model, guide, (data, y), options)
+                if isinstance(model, Recipe):
+                    scored = _folds_of_recipe(model, guide, split, options)
+                else:
+                    rows = _rows_of_program(fit, rows)
+                    tests = tests or cut(np.random.default_rng(seed).permutation(rows), folds)
+                    scored = _folds_of_program(fit, guide, (data, y), tests, options)
+                with warnings.catch_warnings():
+                    warnings.simplefilter("ignore", Notice)  # the whole fit gives them once
+                    densities, scores = zip(*scored, strict=True)
+                row |= {**pd.DataFrame([own for own in scores if own]).mean().filter(_SCORES)}
+                entries[name] = _Entry(np.concatenate(densities), row)
             except Exception as error:  # a user's own guide or network can raise anything
                 cause = " ".join(str(error).split())
                 entries[name] = _Entry(row={"error": f"{type(error).__name__}: {cause}"})
@@ -91,11 +109,15 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
         raise DataError(_NO_SEQUENCES)
     if data is None:
         raise DataError("There is no data. Call zoo.compare(pairs, data, ...).")
-    parameters = inspect.signature(fitting.fit).parameters
-    known = set(parameters) - {"model", "guide", "checkpoint"}
+    known = set(inspect.signature(fitting.fit).parameters) - {"model", "guide", "checkpoint"}
     if unknown := sorted(options.keys() - known):
         raise DataError(f"compare has no option {unknown[0]!r}.")
-    Options(**{f.name: options.get(f.name, parameters[f.name].default) for f in fields(Options)})
+    _training(options)
+
+
+def _training(options: dict[str, Any]) -> Options:
+    usual = inspect.signature(fitting.fit).parameters
+    return Options(**{f.name: options.get(f.name, usual[f.name].default) for f in fields(Options)})
 
 
 def usual_pairs(split: Folds) -> Pairs:
@@ -126,28 +148,51 @@ def _fit(*arguments: Any, **options: Any) -> Any:
     return fit
 
 
-def _run(
-    model: Recipe, guide: GuideLike, given: Any, split: Folds, options: Any, bar: "tqdm[Any]"
-) -> _Entry:
+def _whole(model: Any, guide: GuideLike, given: Any, options: Any) -> tuple[Any, dict[str, Any]]:
     if getattr(model, "reads_sequences", False):
         raise DataError(_NO_SEQUENCES)
-    densities, scores = [], []
-    for test in split.tests:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Notice)  # the last fit gives them once
-            fit = _fit(model, guide, *split.without(test), **options | split.reading)
-            rows, outcomes = split.take(test)
-            if isinstance(fit, OutcomeFit):
-                densities.append(fit.predict(rows).log_prob(outcomes))
-                scores.append(fit.evaluate(rows, outcomes))
-            else:
-                densities.append(fit.log_prob(rows, outcomes))
-        bar.update()
     start = time.perf_counter()
     fit = _fit(model, guide, *given, **options)
-    row = {"elbo": elbo(fit._record), "seconds": time.perf_counter() - start}
-    row |= {"ok": fit.diagnose().ok, "fit": fit, **pd.DataFrame(scores).mean().filter(_SCORES)}
-    return _Entry(np.concatenate(densities), row)
+    row = {"seconds": time.perf_counter() - start, "ok": fit.diagnose().ok, "fit": fit}
+    return fit, row | {"elbo": elbo(fit._record) if isinstance(model, Recipe) else _bound(fit)}
+
+
+def _bound(fit: ProgramFit) -> float:
+    loss, entry = fit.history["loss"], CATALOGUE.get(fit.settings["guide"])
+    plain = fit.settings["kl_weight"] == 1 and entry and entry.has_density
+    return -np.nanmean(loss[-len(loss) // 10 :]) if plain else np.nan
+
+
+def _folds_of_recipe(model: Recipe, guide: GuideLike, split: Folds, options: Any) -> Scored:
+    for test in split.tests:
+        fit = _fit(model, guide, *split.without(test), **options | split.reading)
+        rows, outcomes = split.take(test)
+        if isinstance(fit, OutcomeFit):
+            yield fit.predict(rows).log_prob(outcomes), fit.evaluate(rows, outcomes)
+        else:
+            yield fit.log_prob(rows, outcomes), {}
+
+
+def _rows_of_program(fit: ProgramFit, others: int | None) -> int:
+    rows = len(fit.predict(draws=2))
+    if others not in (None, rows):
+        raise DataError(f"It observes {rows:,} rows, and the others {others:,}. Give all the same.")
+    return rows
+
+
+def _folds_of_program(
+    fit: ProgramFit, guide: GuideLike, given: Any, tests: Any, options: Any
+) -> Scored:
+    """Rows are held out by a mask, so the data need not be a table."""
+    (data, y), target = given, options["target"]
+    choice = guide if guide in ("auto", "nuts") else Choice.of(guide)
+    for test in tests:
+        fitted = programs.infer(fit.model, choice, data, y, target, _training(options), False, test)
+        if fitted.settings["interrupted"]:
+            raise KeyboardInterrupt
+        prediction, outcomes, observed = ProgramFit(fitted)._scored(None, None)
+        densities = prediction.log_prob(outcomes)[test]
+        yield densities.reshape(len(test), -1).sum(1), prediction._scores(observed, test)
 
 
 def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:
@@ -177,6 +222,9 @@ def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:
 
 def _measure(fit: Any) -> tuple[bool, ...]:
     """Which columns get a probability. That of a count is a density too, at steps of one."""
+    if isinstance(fit, ProgramFit):
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            return bool(fit.predict(draws=2)._labelled), False
     likelihood = fit.model.likelihood
     heaps = likelihood.in_order([family.heaps for family in likelihood.families]).tolist()
     masses = (family_of(f).discrete and f not in COUNTS for f in fit.model.layout.families)

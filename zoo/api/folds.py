@@ -23,6 +23,20 @@ from zoo.options import is_positive, require
 _USUAL_FOLDS, _ENOUGH_ROWS = 5, 1000
 
 
+def check_count(count: Any) -> None:
+    valid = count == "auto" or (is_positive(count, whole=True) and count > 1)
+    require("folds", count, valid, "a whole number from 2 up, or 'auto'")
+
+
+def cut(order: np.ndarray, count: Any) -> list[np.ndarray]:
+    """The rows that each fold holds out."""
+    wanted = _USUAL_FOLDS if count == "auto" else int(count)
+    if len(order) < 2 * wanted:
+        raise DataError(f"{wanted} folds need {2 * wanted} rows to score, not {len(order)}.")
+    tests = [np.sort(part) for part in np.array_split(order, wanted)]
+    return tests[: -(-_ENOUGH_ROWS // len(tests[0]))] if count == "auto" else tests
+
+
 @dataclass(frozen=True)
 class Folds:
     """`reading` replaces the user's options, so that every fold has the same columns and kinds."""
@@ -37,8 +51,7 @@ class Folds:
     def of(
         cls, data: Any, y: Any, recipes: Sequence[Recipe], count: Any, seed: int, options: Any
     ) -> "Folds":
-        valid = count == "auto" or (is_positive(count, whole=True) and count > 1)
-        require("folds", count, valid, "a whole number from 2 up, or 'auto'")
+        check_count(count)
         require("seed", seed, isinstance(seed, Integral) and seed >= 0, "a whole number")
         reading = {name: options[name] for name in ("target", "drop", "types") if name in options}
         latent = any(recipe.is_latent for recipe in recipes)
@@ -58,13 +71,7 @@ class Folds:
         for at in (at for at, column in enumerate(columns) if column.classes):
             # One row of each class is in every training set, or the class could not be scored.
             scored[order[np.unique(values[order, at], return_index=True)[1]]] = False
-        order = order[scored[order]]
-        wanted = _USUAL_FOLDS if count == "auto" else int(count)
-        if len(order) < 2 * wanted:
-            raise DataError(f"{wanted} folds need {2 * wanted} rows to score, not {len(order)}.")
-        tests = [np.sort(part) for part in np.array_split(order, wanted)]
-        if count == "auto":
-            tests = tests[: -(-_ENOUGH_ROWS // len(tests[0]))]
+        tests = cut(order[scored[order]], count)
         # What is modelled must not depend on the fold: without its one 2, a column is 0/1 classes.
         kinds = {c.name: c.kind for c in columns if not (classes and c.classes)}
         pinned = {"types": {**(reading.get("types") or {}), **kinds}}

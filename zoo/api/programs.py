@@ -1,9 +1,7 @@
 """`zoo.fit` for a Pyro model of the user's own."""
 
-from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor
 from tqdm.auto import tqdm
 
 from guides.catalogue import Choice
@@ -23,22 +21,24 @@ from zoo.tuning.defaults import Options
 
 def infer(
     model: Model,
-    guide: Choice | str,
+    guide: Any,
     data: Any,
     y: Any,
     target: Any,
     options: Options,
     progress: bool,
-    masks: Callable[[Joint], dict[str, Tensor]] | None = None,
+    held_out: Any = None,
 ) -> Posterior:
-    """`guide` is a choice, "auto" or "nuts". `masks` says which observed cells count."""
+    """`guide` is a `Choice`, "auto" or "nuts". `held_out` numbers rows of the outcome."""
     require("device", options.device, options.where().type == "cpu", "the CPU for your own model")
     codec, arguments = Codec.learn(model, data, y, target)
     kl_weight = 1.0 if isinstance(options.kl_weight, str) else float(options.kl_weight)
     choice = None if isinstance(guide, str) else guide
     with isolated(options.seed), tqdm(desc="starting", disable=not progress, leave=False) as bar:
         joint = Joint.of(model, arguments, target)
-        joint.likelihood_scale, joint.masks = 1 / kl_weight, masks(joint) if masks else {}
+        joint.likelihood_scale = 1 / kl_weight
+        if held_out is not None:
+            joint.hold_out(held_out)
         path = "compiled" if options.compile is True else "traced"
         density = Density(joint, path)
         if density.obstacle:

@@ -1,23 +1,33 @@
 """A function of one point, run on many points at once."""
 
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 import torch
+from pyro import poutine
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from zoo.compile import tracing
 from zoo.compile.modes import TensorsOnly
+from zoo.compile.noise import Noise
 from zoo.compile.steady import Steady, storage
 from zoo.runtime.dispatch import Watcher
 from zoo.runtime.isolation import precision
 
+aten = torch.ops.aten
+
 _OPERATION = 4000
 """Starting an operation costs about as much as computing this many numbers."""
 _MOST_NUMBERS = 1 << 25
+
+
+def _is_fill(into: Tensor, indices: Sequence[Any], value: Tensor, adds: bool = False) -> bool:
+    """Whether it is `into[mask] = number`."""
+    return len(indices) == 1 and indices[0].dtype == torch.bool and not (value.dim() or adds)
 
 
 class _Folding(Watcher):
@@ -28,18 +38,28 @@ class _Folding(Watcher):
 
     def __init__(self, point: Tensor) -> None:
         super().__init__()
-        self._varying, self.operations, self.numbers = {storage(point): point}, 0, 0
+        self._point, self._varying = point, {storage(point): point}
+        self.operations = self.numbers = 0
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         used = map(storage, filter(torch.is_tensor, tree_leaves((args, kwargs))))
-        if torch.Tag.nondeterministic_seeded not in func.tags and self._varying.keys().isdisjoint(
-            used
-        ):
+        if torch.Tag.nondeterministic_seeded in func.tags:
+            # Unless an argument varies, vmap gives every point the same draw of some kinds.
+            args = tree_map_only(
+                Tensor, lambda own: own + torch.zeros_like(self._point[0]).to(own), args
+            )
+        elif self._varying.keys().isdisjoint(used):
             with _disable_current_modes():
                 return func(*args, **kwargs)
+        if func is aten.index_put.default and _is_fill(*args):  # which vmap refuses
+            into, (mask,), value = args[:3]
+            func, args = (
+                aten.where.self,
+                (mask[(..., *[None] * (into.dim() - mask.dim()))], value, into),
+            )
         result = func(*args, **kwargs)
-        if func is torch.ops.aten.linalg_cholesky_ex.default:
+        if func is aten.linalg_cholesky_ex.default:
             # A graph raises nothing, and a factorisation that failed looks like any other.
             result = result[0].where(result[1][..., None, None] == 0, torch.nan), result[1]
         for own in filter(torch.is_tensor, tree_leaves(result)):
@@ -93,7 +113,7 @@ class Batched:
 
     def _trace(self, point: Tensor) -> None:
         def followed(*inputs: Tensor) -> Sequence[Tensor]:
-            with Steady(inputs) as steady, TensorsOnly((), steady):
+            with Steady(inputs) as steady, TensorsOnly((), steady), Noise():
                 return self._function()
 
         graph = tracing.trace(followed, self._inputs)
@@ -104,8 +124,8 @@ class Batched:
                 return pure(*unflatten(flat, self._inputs), *graph.constants)
 
         self.each = torch.vmap(tracing.record(folded, [point]), randomness="different")
-        self.each(point.expand(2, -1))
         self.cost = max(folding.numbers, 1)
+        self(point.expand(2, -1))  # vmap too may refuse it
         self.width = max(_OPERATION * folding.operations // self.cost, 1)
 
     def __call__(self, points: Tensor) -> list[Tensor]:
@@ -113,11 +133,12 @@ class Batched:
         if self.obstacle:
             results = [self._alone(point) for point in points]
         else:
-            with torch.no_grad(), precision(self._dtype):
+            with torch.no_grad(), precision(self._dtype), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")
                 chunks = points.split(max(1, min(16 * self.width, _MOST_NUMBERS // self.cost)))
                 results = [self.each(chunk) for chunk in chunks]
         return [torch.cat(column) for column in zip(*results, strict=True)]
 
     def _alone(self, point: Tensor) -> list[Tensor]:
-        with holding(self._inputs, point):
+        with holding(self._inputs, point), poutine.block():
             return [own.detach().clone()[None] for own in self._function()]

@@ -37,6 +37,7 @@ def place(error: BaseException) -> str:
     lines = [
         (frame.f_globals.get("__name__", ""), Path(frame.f_code.co_filename).name, line)
         for frame, line in walk_tb(error.__traceback__)
+        if not frame.f_code.co_filename.startswith("<eval_with_key>")  # a graph's own code
     ]
     found = [entry for entry in lines if is_users(entry[0])] or [
         entry for entry in lines if entry[0].startswith(("pyro.", "torch.distributions."))

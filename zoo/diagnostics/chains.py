@@ -56,10 +56,11 @@ def of_a_program(points: np.ndarray, diverging: np.ndarray, names: Sequence[str]
         f"R-hat is up to {r_hat.max():.3f} ({names[r_hat.argmax()]}) and ESS down to "
         f"{ess.min():,.0f} ({names[ess.argmin()]}), in {chains} × {draws:,} draws."
     )
-    more = f" Give more `steps`, such as {max(4 * draws, 200)}." * (not passed)
     cure = (
         "If a site's prior scale is another site, sample it from Normal(0, 1) and scale it "
         "afterwards (a non-centred form). If the density has an edge, constrain the prior to it."
     )
+    more = f" Give more `steps`, such as {max(4 * draws, 200)}, or reparameterise." * (not passed)
+    more += f" {cure}" * bool(not passed and diverging.mean() <= PROGRAM_DIVERGENT)
     mixed = Check("convergence", passed, message + more, float(r_hat.max()))
     return [mixed, divergences(diverging, PROGRAM_DIVERGENT, cure)]

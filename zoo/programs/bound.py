@@ -1,6 +1,6 @@
 """A user's model with its arguments, and how it is run and read."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -51,6 +51,15 @@ def by_cell(fn: Any) -> Any:
     return fn.base_dist.to_event(fn.reinterpreted_batch_ndims - 1) if whole else fn
 
 
+def joined(parts: Sequence[Tensor]) -> Tensor:
+    """Several sites as one outcome: a row for each if they are alike, and else all their cells."""
+    if len(parts) == 1:
+        return torch.atleast_1d(parts[0])
+    if len({own.shape for own in parts}) == 1:
+        return torch.stack(list(parts))
+    return torch.cat([own.flatten() for own in parts])
+
+
 def plates_of(site: Site) -> list[str | None]:
     """For each axis of the site's value, the name of its plate."""
     shape = site["value"].shape
@@ -66,7 +75,7 @@ def plates_of(site: Site) -> list[str | None]:
 
 
 class _Setting(Messenger):
-    """Hands each unobserved site to `set_site`, and knows how far the run has come."""
+    """Hands each random site to `set_site`, and knows how far the run has come."""
 
     def __init__(self, set_site: Callable[[Site], Any]) -> None:
         super().__init__()
@@ -75,7 +84,7 @@ class _Setting(Messenger):
     def _pyro_sample(self, msg: Site) -> None:
         if not site_is_subsample(msg):
             self.where = f"in the site {msg['name']!r}"
-            if role(msg) in ("latent", "discrete"):
+            if role(msg) != "deterministic":
                 self._set_site(msg)
 
     def _pyro_post_sample(self, msg: Site) -> None:

@@ -19,11 +19,12 @@ from torch import Tensor
 from torch.distributions import biject_to
 
 from guides.sites import Site, is_real
+from zoo.compile.batched import unflatten
 from zoo.compile.steady import Steady
 from zoo.data.messages import listing
 from zoo.errors import DataError
 from zoo.programs.arguments import Arguments, Model, parameters
-from zoo.programs.bound import Bound, by_cell, role, sites_of
+from zoo.programs.bound import Bound, by_cell, joined, role, sites_of
 from zoo.programs.mistakes import elementwise
 
 _TRIES = 20
@@ -58,14 +59,24 @@ def _near_the_prior(from_zero: bool, site: Site) -> Tensor:
 class _Placing:
     """Sets each continuous site from its unconstrained value, and sums the log Jacobians."""
 
-    def __init__(self, choose: Callable[[Site], Tensor], summing: bool = True) -> None:
-        self._choose, self._summing = choose, summing
+    def __init__(
+        self, choose: Callable[[Site], Tensor], masks: Mapping[str, Tensor] | None = None
+    ) -> None:
+        """Given `masks`, of the observed cells that count, it enumerates the discrete sites."""
+        self._choose, self._masks = choose, masks
         self.free: dict[str, Tensor] = {}
         self.jacobian: Any = 0.0
 
     def __call__(self, site: Site) -> None:
+        if site["is_observed"]:
+            if (mask := (self._masks or {}).get(site["name"])) is not None:
+                site["fn"], site["mask"] = (
+                    by_cell(site["fn"]),
+                    mask & (site["mask"] is None or site["mask"]),
+                )
+            return
         if role(site) == "discrete":
-            if self._summing:
+            if self._masks is not None:
                 site["infer"] = site["infer"] | {"enumerate": "parallel", "expand": False}
             return
         transform, free = biject_to(site["fn"].support), self._choose(site)
@@ -118,6 +129,15 @@ class Joint(Bound):
                 raise
         return cls(model, arguments, target, torch.float32)
 
+    def hold_out(self, rows: Any) -> None:
+        """Leave these positions along the outcome's first axis out of the density."""
+        sites = (self.sites[name] for name in self.outcomes)
+        like = [by_cell(site["fn"]).log_prob(site["value"]).long() for site in sites]
+        kept = torch.ones(sum(map(torch.numel, like)), dtype=torch.bool)
+        cells = unflatten(torch.arange(len(kept)), like)
+        kept[joined(cells)[rows]] = False
+        self.masks = {name: kept[own] for name, own in zip(self.outcomes, cells, strict=True)}
+
     def point(self, free: Mapping[str, Tensor] | None = None) -> Tensor:
         parts = [*((free or self.free)[name] for name in self.free), *self.params.values()]
         return torch.cat([own.detach().double().flatten() for own in parts])
@@ -132,7 +152,7 @@ class Joint(Bound):
     def _sound_start(self, from_zero: bool) -> dict[str, Tensor]:
         errors = []
         for attempt in range(_TRIES):
-            placing = _Placing(partial(_near_the_prior, from_zero != (attempt % 4 == 3)), False)
+            placing = _Placing(partial(_near_the_prior, from_zero != (attempt % 4 == 3)))
             try:
                 with self.explaining():
                     self.check(placing)
@@ -178,7 +198,7 @@ class Joint(Bound):
                 raise _changing(site["name"])
             return own
 
-        return _Placing(held)
+        return _Placing(held, self.masks)
 
     def _total(self, placing: _Placing) -> Tensor:
         trace = self.trace(placing, self.enumerated)
@@ -188,11 +208,6 @@ class Joint(Bound):
                 trace.remove_node(name)
             elif site["is_observed"]:
                 site["scale"] = site["scale"] * self.likelihood_scale
-                if name in self.masks:
-                    site["fn"] = by_cell(site["fn"])
-                    site["mask"] = self.masks[name] & (
-                        True if site["mask"] is None else site["mask"]
-                    )
                 inside += _inside(site)
         for name in self.free.keys() - placing.free.keys():
             raise _changing(name)

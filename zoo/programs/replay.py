@@ -1,6 +1,6 @@
 """A fitted model run at its posterior's draws, on its own rows or on new ones."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,20 +8,11 @@ from torch import Tensor
 
 from guides.sites import Site
 from zoo.data.messages import listing
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 from zoo.programs.arguments import Arguments
-from zoo.programs.bound import Bound, by_cell, plates_of, role, sites_of
+from zoo.programs.bound import Bound, by_cell, joined, plates_of, role, sites_of
 from zoo.programs.mistakes import elementwise
 from zoo.programs.posterior import Posterior, fingerprint
-
-
-def joined(parts: Sequence[Tensor]) -> Tensor:
-    """Several sites as one outcome: a row for each if they are alike, and else all their cells."""
-    if len(parts) == 1:
-        return torch.atleast_1d(parts[0])
-    if len({own.shape for own in parts}) == 1:
-        return torch.stack(list(parts))
-    return torch.cat([own.flatten() for own in parts])
 
 
 def _shaped(site: Site) -> Any:
@@ -53,6 +44,12 @@ class Replay(Bound):
             raise DataError(
                 f"This model differs from the fitted one in {listing(sorted(changed))}."
             )
+        for name, own in () if same or known.rows < 2 else self._held.items():
+            if known.rows in own.shape and own.shape == self.sites[name]["value"].shape:
+                notify(
+                    f"The site {name!r} has as many entries as there were rows, and new rows reuse "
+                    "them. If each row has its own, put it in the plate of the outcome."
+                )
         self.outcomes = [
             name
             for name in self.sites
@@ -67,6 +64,8 @@ class Replay(Bound):
 
     def _set(self, site: Site) -> None:
         name, shape = site["name"], site["fn"].shape()
+        if site["is_observed"]:
+            return
         if name not in self._held:
             known = self._known
             if name not in known.plates and len(known.outcomes) == 1:

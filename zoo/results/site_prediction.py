@@ -12,7 +12,7 @@ from torch import Tensor
 
 from zoo.errors import DataError
 from zoo.options import require_count
-from zoo.programs.arguments import Arguments, parameters
+from zoo.programs.arguments import Arguments
 from zoo.programs.posterior import Posterior
 from zoo.programs.replay import Replay
 from zoo.results.prediction import Prediction
@@ -68,11 +68,13 @@ class SitePrediction(Prediction):
     ) -> None:
         self._fitted, self._arguments, self._seed = posterior, arguments, seed_of(seed)
         target = str(posterior.codec.target)
-        # A model that cannot run without its outcomes, as one with lags, is given them.
-        if not parameters(posterior.model)[0].get(target, False):
-            arguments = {name: own for name, own in arguments.items() if name != target}
         with isolated(self._seed):
-            self._replay = Replay(posterior, {target: None} | arguments)
+            try:  # Outcomes are drawn afresh even if given, but a model with lags needs them.
+                self._replay = Replay(posterior, {target: None} | arguments)
+            except DataError:
+                if arguments.get(target) is None:
+                    raise
+                self._replay = Replay(posterior, arguments | {target: None})  # they may be gaps
             self._which = posterior.chosen(draws or affordable(posterior, self._replay), self._seed)
             self._found = self._replay.summaries(self._which)
         shape = self._found["mean"].shape[1:]
@@ -124,19 +126,13 @@ class SitePrediction(Prediction):
         values, tie = self._found["value"].numpy(), np.random.default_rng(0).random(observed.shape)
         return (values < observed).mean(0) + tie * (values == observed).mean(0)
 
-    def _scores(self, observed: np.ndarray) -> dict[str, float]:
+    def _scores(self, observed: np.ndarray, rows: Any = ...) -> dict[str, float]:
         if self._labelled:
-            return {
-                "accuracy": float(
-                    (self._found["probs"].mean(0).argmax(-1).numpy() == observed).mean()
-                )
-            }
-        low, high = self.interval(0.9)
-        covered = float(((low <= observed) & (observed <= high)).mean())
-        return {
-            "rmse": float(np.sqrt(np.mean((self.mean - observed) ** 2))),
-            "coverage_90": covered,
-        }
+            right = self._found["probs"].mean(0).argmax(-1).numpy() == observed
+            return {"accuracy": float(right[rows].mean())}
+        (low, high), errors = self.interval(0.9), (self.mean - observed)[rows]
+        covered = ((low <= observed) & (observed <= high))[rows]
+        return {"rmse": float(np.sqrt(np.mean(errors**2))), "coverage_90": float(covered.mean())}
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
         """(n, *shape) outcomes with noise. The rows of one sample share a draw of the posterior."""

@@ -1,0 +1,313 @@
+"""A user's model against exact posteriors, and the diagnosis against the truth."""
+
+from functools import partial
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro import poutine
+from pyro.infer import autoguide
+from pyro.infer.reparam import LocScaleReparam
+from pyro.nn import PyroModule, PyroSample
+from scipy import stats
+from torch.distributions import constraints
+
+import guides
+import zoo
+from tests.programs.models import (
+    NOISE,
+    SCHOOLS,
+    assert_moments,
+    exact,
+    fit,
+    line,
+    regression,
+    schools,
+)
+from zoo.diagnostics.arviz import pareto_k
+from zoo.mcmc import nuts
+from zoo.programs import importance
+
+DATA = line()
+MEAN, COVARIANCE = exact(**DATA)
+SD = np.sqrt(COVARIANCE.diagonal())
+MEAN_FIELDS = ["mean-field", "auto-normal", "auto-diagonal", "block-diagonal"]
+POINTS = ["map", "dropout"]
+
+
+def draws(result, site):
+    return result.posterior(4000)[site]
+
+
+@pytest.mark.parametrize("guide", [*guides.names(), "nuts", "auto"])
+def test_every_guide_on_a_badly_scaled_regression(guide):
+    result = fit(regression, guide, DATA)
+    found, diagnosis = draws(result, "weights"), result.diagnose()
+    if guide in MEAN_FIELDS:
+        assert_moments(found, MEAN, np.linalg.inv(COVARIANCE).diagonal() ** -0.5, 0.3)
+        assert "too narrow" in diagnosis["moments"].message
+    elif guide in POINTS:
+        np.testing.assert_array_less(np.abs(found - MEAN).max(0), 0.02 * SD)
+    else:
+        assert_moments(found, MEAN, SD, 0.15 if guide == "low-rank" else 0.1)
+    assert diagnosis.ok == (guide not in MEAN_FIELDS + POINTS)
+    assert result.settings["guide"] == ("full-rank" if guide == "auto" else guide)
+
+
+def test_auto_takes_mean_field_where_it_is_enough_and_reaches_the_evidence():
+    data = line(centre=0.0)
+    result = fit(regression, "auto", data)
+    assert result.settings["tried"] == ["mean-field"] and result.diagnose().ok
+    design = np.column_stack([np.ones(40), data["x"]])
+    mean, covariance = exact(**data)
+    # Bayes' rule at the mean, which is better conditioned than the marginal density.
+    evidence = (
+        stats.norm.logpdf(data["y"], design @ mean, NOISE).sum()
+        + stats.norm.logpdf(mean, 0, 1000).sum()
+    )
+    evidence -= stats.multivariate_normal.logpdf(mean, mean, covariance)
+    assert -result.history["loss"][-50:].mean() == pytest.approx(evidence, abs=0.05)
+
+
+def test_auto_moves_on_to_a_flow_for_a_curved_posterior():
+    def banana():
+        a = pyro.sample("a", dist.Normal(0.0, 1.0))
+        pyro.sample("b", dist.Normal(a**2, 0.5))
+
+    result = fit(banana, "auto", {})
+    assert result.settings["tried"][-2:] == ["full-rank", "iaf"] and result.diagnose().ok
+    assert_moments(draws(result, "b"), 1.0, 1.5, 0.2)
+
+
+def test_auto_names_nuts_when_no_guide_will_do():
+    def ring():
+        point = pyro.sample("point", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
+        pyro.sample("radius", dist.Normal(point.norm(), 0.1), obs=torch.tensor(3.0))
+
+    with pytest.warns(zoo.Notice, match="Do not trust.*nuts"):
+        assert not fit(ring, "auto", {}, steps=200).diagnose().ok
+
+
+def test_separate_modes_fail_the_diagnosis():
+    def square(y):
+        pyro.sample("y", dist.Normal(pyro.sample("root", dist.Normal(0.0, 3.0)) ** 2, 0.1), obs=y)
+
+    diagnosis = fit(square, "mean-field", {"y": torch.tensor(4.0)}).diagnose()
+    assert diagnosis["k-hat"].passed and "root" in diagnosis["modes"].message and not diagnosis.ok
+
+
+def test_nuts_flags_a_funnel_and_passes_its_non_centred_form():
+    with pytest.warns(zoo.Notice, match="non-centred"):
+        assert not fit(schools, "nuts", SCHOOLS, steps=200).diagnose().ok
+    result = fit(poutine.reparam(schools, {"theta": LocScaleReparam(0.0)}), "nuts", SCHOOLS)
+    assert result.diagnose().ok
+    mu, tau = np.meshgrid(np.linspace(-20, 30, 200), np.linspace(0.01, 60, 3000))
+    y, sigma = (SCHOOLS[name].numpy()[:, None, None] for name in ("y", "sigma"))
+    weights = (
+        stats.norm.pdf(y, mu, np.hypot(tau, sigma)).prod(0)
+        * stats.norm.pdf(mu, 0, 5)
+        / (25 + tau**2)
+    )
+    mean = np.average(tau, weights=weights)
+    assert_moments(
+        draws(result, "tau"), mean, np.average((tau - mean) ** 2, weights=weights) ** 0.5, 0.15
+    )
+
+
+@pytest.mark.parametrize("guide", ["auto", "nuts"])
+def test_constrained_and_improper_priors_and_a_factor(guide):
+    def model(counts, waits):
+        share = pyro.sample("share", dist.Dirichlet(torch.ones(3)))
+        pyro.sample("counts", dist.Multinomial(60, share), obs=counts)
+        rate = pyro.sample("rate", dist.ImproperUniform(constraints.positive, (), ()))
+        pyro.factor("waits", len(waits) * rate.log() - rate * waits.sum())
+        pyro.deterministic("wait", 1 / rate)
+
+    result = fit(model, guide, {"counts": [10, 20, 30], "waits": np.full(20, 1e4)})
+    truth = stats.dirichlet([11, 21, 31])
+    assert_moments(draws(result, "share"), truth.mean(), truth.var() ** 0.5)
+    assert_moments(draws(result, "rate"), 21 / 2e5, 21**0.5 / 2e5)
+    np.testing.assert_allclose(draws(result, "wait"), 1 / draws(result, "rate"))
+    assert result.diagnose().ok and result.settings["traced"]
+
+
+def test_map_is_the_mode_on_the_sites_own_scale():
+    result = fit(lambda: pyro.sample("rate", dist.Gamma(3.0, 1.0)), "map", {})
+    assert result.summary().loc["rate", "mean"] == pytest.approx(2, abs=0.01)
+
+
+def test_data_bounds_a_site_even_where_log_prob_does_not():
+    def model(y):
+        least = pyro.sample("least", dist.Uniform(0.0, 10.0))
+        pyro.sample("y", dist.Pareto(least, 2.0), obs=y)
+
+    with pytest.warns(zoo.Notice, match="edge"):
+        found = draws(fit(model, "nuts", {"y": [4.0, 6.0]}, steps=200), "least")
+    assert found.max() <= 4 and found.mean() == pytest.approx(4 * 5 / 6, abs=0.15)
+
+
+@pytest.mark.parametrize("guide", ["auto", "nuts"])
+def test_a_subsampled_plate_counts_every_row(guide):
+    def model(y):
+        centre = pyro.sample("centre", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", len(y), subsample_size=4) as rows:
+            own = pyro.sample("own", dist.Normal(centre, 1.0))
+            pyro.sample("y", dist.Normal(own, 1.0), obs=y[rows])
+
+    result = fit(model, guide, {"y": np.arange(10.0)}, target="y")
+    assert_moments(draws(result, "centre"), 4.5, 0.2**0.5)
+    assert_moments(draws(result, "own"), (np.arange(10) + 4.5) / 2, np.full(10, 0.55**0.5))
+    assert result.predict().mean.shape == (10,)
+    assert pyro.plate("rows", 10, subsample_size=4).subsample_size == 4
+
+
+@pytest.mark.parametrize("guide", ["auto", "nuts"])
+def test_discrete_sites_are_summed_out_and_then_drawn(guide):
+    def model(y):
+        share = pyro.sample("share", dist.Beta(2.0, 2.0))
+        with pyro.plate("rows", len(y)):
+            upper = pyro.sample("upper", dist.Bernoulli(share))
+            pyro.sample("y", dist.Normal(2 * upper, 1.0), obs=y)
+
+    y, grid = np.linspace(-1, 4, 12), np.linspace(0, 1, 2001)[:, None]
+    high, low = grid * stats.norm.pdf(y, 2), (1 - grid) * stats.norm.pdf(y)
+    weights = (grid * (1 - grid))[:, 0] * (high + low).prod(1)
+    mean = np.average(grid[:, 0], weights=weights)
+    result = fit(model, guide, {"y": y}, target="y")
+    assert_moments(
+        draws(result, "share"), mean, np.average((grid[:, 0] - mean) ** 2, weights=weights) ** 0.5
+    )
+    np.testing.assert_allclose(
+        draws(result, "upper").mean(0), np.average(high / (high + low), 0, weights), atol=0.04
+    )
+    exported = result.to_arviz(draws=80)
+    share = exported.posterior["share"].values[..., None]
+    marginal = np.log(share * stats.norm.pdf(y, 2) + (1 - share) * stats.norm.pdf(y))
+    np.testing.assert_allclose(exported.log_likelihood["y"], marginal)
+    assert result.settings["traced"]
+
+
+def test_a_chain_of_discrete_sites():
+    def model(y):
+        stay, state = pyro.sample("stay", dist.Beta(1.0, 1.0)), torch.tensor(0.0)
+        for t in pyro.markov(range(len(y))):
+            state = pyro.sample(f"state{t}", dist.Bernoulli(torch.where(state > 0, stay, 1 - stay)))
+            pyro.sample(f"y{t}", dist.Normal(10 * state, 1.0), obs=y[t])
+
+    states = np.array([0, 0, 0, 1, 1, 1, 1, 1, 0, 0])
+    result = fit(model, "auto", {"y": 10.0 * states})
+    assert_moments(draws(result, "stay"), 9 / 12, stats.beta(9, 3).std(), 0.15)
+    assert [round(draws(result, f"state{t}").mean()) for t in range(10)] == states.tolist()
+
+
+@pytest.mark.parametrize("guide", ["auto", "nuts"])
+def test_a_param_maximises_the_evidence_and_stays_out_of_the_users_store(guide):
+    def model(y):
+        noise = pyro.param("noise", torch.tensor(1.0), constraint=constraints.positive)
+        centre = pyro.sample("centre", dist.Normal(0.0, 1000.0))
+        pyro.sample("y", dist.Normal(centre, noise), obs=y)
+
+    y = 5 + 0.01 * np.random.default_rng(0).normal(size=8)
+    pyro.param("noise", torch.tensor(7.0))
+    result = fit(model, guide, {"y": y})
+    assert result.params["noise"] == pytest.approx(y.std(ddof=1), rel=0.03)
+    assert pyro.param("noise") == 7 and np.isnan(result.summary().loc["noise", "sd"])
+
+
+def test_a_module_with_samples_and_parameters_is_fitted_and_left_as_it_was():
+    class Network(PyroModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = PyroModule[torch.nn.Linear](1, 1)
+            self.layer.weight = PyroSample(dist.Normal(0.0, 10.0).expand([1, 1]).to_event(2))
+
+        def forward(self, x, y=None):
+            mean = self.layer(x[:, None]).squeeze(-1)
+            with pyro.plate("rows", len(x)):
+                pyro.sample("y", dist.Normal(mean, NOISE), obs=y)
+
+    model, data = Network(), line(centre=0.0, spread=1.0)
+    before = model.layer.bias.item()
+    result = fit(model, "auto", data, target="y")
+    mean = exact(**data)[0]
+    np.testing.assert_allclose(
+        result.predict({"x": [0.0, 2.0]}).mean, mean @ [[1, 1], [0, 2]], atol=0.02
+    )
+    assert model.layer.bias.item() == before and result.settings["traced"]
+
+
+def test_a_plain_module_with_nothing_to_sample_is_least_squares():
+    layer, data = torch.nn.Linear(1, 1), line(centre=3.0, spread=1.0)
+
+    def model(x, y=None):
+        pyro.module("layer", layer)
+        pyro.sample("y", dist.Normal(layer(x[:, None])[:, 0], NOISE), obs=y)
+
+    result = fit(model, "auto", data, target="y")
+    np.testing.assert_allclose(
+        result.predict({"x": [0.0, 2.0]}).mean, exact(**data)[0] @ [[1, 1], [0, 2]], atol=0.01
+    )
+
+
+def test_double_precision_resolves_what_single_cannot():
+    def model(y):
+        pyro.sample("y", dist.Normal(pyro.sample("centre", dist.Normal(1e6, 10.0)), 1e-3), obs=y)
+
+    result = fit(model, "auto", {"y": np.full(4, 1e6 + 0.0123)})
+    assert_moments(draws(result, "centre"), 1e6 + 0.0123, 5e-4)
+    assert torch.get_default_dtype() == torch.float32
+
+
+def test_masks_and_sizes_read_from_the_data_are_traced():
+    def model(group, y):
+        with pyro.plate("groups", len(group.unique())):
+            centre = pyro.sample("centre", dist.Normal(0.0, 100.0))
+        seen = ~y.isnan()
+        pyro.sample("y", dist.Normal(centre[group][seen], 1.0), obs=y[seen])
+
+    result = fit(model, "auto", {"group": [0, 0, 1, 1, 1], "y": [1, np.nan, 4, 5, 6]})
+    assert_moments(draws(result, "centre"), [1, 5], [1, 3**-0.5])
+    assert result.settings["traced"]
+
+
+def test_the_options_that_change_the_answer():
+    result = fit(
+        regression,
+        partial(autoguide.AutoMultivariateNormal, init_scale=0.5),
+        DATA,
+        kl_weight=4,
+        members=2,
+        steps=300,
+    )
+    assert_moments(draws(result, "weights"), MEAN, np.sqrt(exact(**DATA, weight=4)[1].diagonal()))
+    assert (result.settings["steps"], result.settings["members"]) == (300, 2)
+    first, second = (fit(regression, "mean-field", DATA, steps=20).summary() for _ in range(2))
+    assert first.equals(second)
+
+
+def test_the_sampler_learns_a_mass_matrix_from_a_poor_guess():
+    precision, calls, steps = np.linalg.inv(COVARIANCE), [], []
+
+    def density(points):
+        calls.append(len(points))
+        return -np.sum(points @ precision * points, 1) / 2, -points @ precision
+
+    found = nuts.sample(
+        density,
+        np.zeros((4, 2)),
+        np.ones(2),
+        warm_up=150,
+        draws=1000,
+        depth=10,
+        seed=0,
+        tick=lambda: steps.append(sum(calls)) or calls.clear(),
+    )
+    assert_moments(found.points.reshape(-1, 2), 0, SD, 0.07)
+    assert np.mean(steps[-2000:]) < 8 and not found.diverging.any()
+
+
+def test_k_hat_is_arvizs():
+    ratios = 0.3 * torch.randn(4000).double() ** 2
+    assert importance.pareto_k(ratios) == pytest.approx(pareto_k(ratios.numpy()), abs=0.02)
