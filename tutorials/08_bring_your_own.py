@@ -1,28 +1,125 @@
 # %% [markdown]
 # # Bring your own
 #
-# The zoo's parts also take yours: an ordinary PyTorch module, a whole Pyro model, or a new guide.
+# The zoo also takes your parts: a whole Pyro model, an ordinary PyTorch module, or a new guide.
+# Most of this tutorial takes a hierarchical model from its first fit to an answer you can trust.
 
 # %%
 import os
+import warnings
 
-import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
 from pyro.infer.autoguide import AutoContinuous
 from torch import nn
 
-import guides
 import zoo
 
-NETWORK = nn.Sequential(
-    nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 8 * 8, 10)
-)
-GUIDE = "mean-field"
-IMAGES, LABELS = zoo.datasets.digits()
-STEPS = 30 if os.environ.get("ZOO_TINY") else 1500
+warnings.simplefilter("default", zoo.Notice)  # two fits below earn one
+STEPS = 30 if os.environ.get("ZOO_TINY") else None
+
+# A simulated trial. Put your own table, or its path, here.
+rng = np.random.default_rng(1)
+at = np.concatenate([np.arange(10), rng.choice(10, 50, p=np.arange(1, 11) / 55)])
+TRIAL = pd.DataFrame({"clinic": np.array(list("ABCDEFGHIJ"))[at], "dose": rng.uniform(0, 400, 60)})
+TRIAL["response"] = rng.normal(50, 1.5, 10)[at] + 0.03 * TRIAL["dose"] + rng.normal(0, 5, 60)
+
+# %% [markdown]
+# ## A Pyro model
+#
+# Each clinic has a baseline of its own, and the baselines come from one distribution. The table's
+# columns reach the model by name, in their own units, with the clinics' names as codes from 0.
+
+
+# %%
+def centred(dose, clinic, response=None):
+    typical = pyro.sample("typical", dist.Normal(50.0, 20.0))
+    spread = pyro.sample("spread", dist.HalfNormal(10.0))
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    noise = pyro.sample("noise", dist.HalfNormal(10.0))
+    with pyro.plate("clinics", int(clinic.max()) + 1):
+        baseline = pyro.sample("baseline", dist.Normal(typical, spread))
+    with pyro.plate("patients", len(dose)):
+        pyro.sample("response", dist.Normal(baseline[clinic] + slope * dose, noise), obs=response)
+
+
+first = zoo.fit(centred, "mean-field", TRIAL, target="response", steps=STEPS)
+print(first.summary().head(4))
+print(first.diagnose())
+
+# %% [markdown]
+# The summary looks fine, and the diagnosis says that it is too sure. A sampler makes no assumption
+# about the posterior's shape, so try one.
+
+# %%
+second = zoo.fit(centred, "nuts", TRIAL, target="response", steps=STEPS)
+print(second.diagnose())
+
+# %% [markdown]
+# It struggles too. Where `spread` is small the baselines are squeezed together, and no one step
+# size suits both that funnel and the rest. The cure that it names is to sample each clinic's
+# offset in units of the spread. It is the same model.
+
+
+# %%
+def non_centred(dose, clinic, response=None):
+    typical = pyro.sample("typical", dist.Normal(50.0, 20.0))
+    spread = pyro.sample("spread", dist.HalfNormal(10.0))
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    noise = pyro.sample("noise", dist.HalfNormal(10.0))
+    with pyro.plate("clinics", int(clinic.max()) + 1):
+        offset = pyro.sample("offset", dist.Normal(0.0, 1.0))
+        baseline = pyro.deterministic("baseline", typical + spread * offset)
+    with pyro.plate("patients", len(dose)):
+        pyro.sample("response", dist.Normal(baseline[clinic] + slope * dose, noise), obs=response)
+
+
+fit = zoo.fit(non_centred, "auto", TRIAL, target="response", steps=STEPS)
+print(fit.settings["tried"], fit.diagnose(), sep="\n")
+
+# %% [markdown]
+# `"auto"` tries guides from the cheapest up, until one passes. Here is its spread of each
+# parameter beside the sampler's, and beside that of the first fit.
+
+# %%
+sampled = zoo.fit(non_centred, "nuts", TRIAL, target="response", steps=STEPS)
+print(sampled.diagnose())
+fits = {"first": first, "auto": fit, "nuts": sampled}
+print(pd.DataFrame({name: own.summary()["sd"].head(4) for name, own in fits.items()}))
+
+# %% [markdown]
+# Now use it. A clinic that the trial never saw draws its baseline from the fitted distribution,
+# so its interval is wider.
+
+# %%
+new = pd.DataFrame({"dose": [200, 200], "clinic": ["J", "Z"]}, index=["known", "new"])
+print(fit.predict(new).to_frame())
+fit.plot().savefig("08_trial.png")
+fit.report("08_trial.html")
+fit.save("trial.fit")
+print(zoo.load("trial.fit", model=non_centred).summary().filter(like="baseline", axis=0))
+print(fit.to_arviz().posterior["baseline"].mean(["chain", "draw"]).to_series().idxmax(), "is best")
+
+# %% [markdown]
+# A passing diagnosis says that the draws are this model's posterior. Whether it is a good model is
+# for held-out rows to say. Do the clinics matter at all?
+
+
+# %%
+def one_line(dose, response=None):
+    typical = pyro.sample("typical", dist.Normal(50.0, 20.0))
+    slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+    noise = pyro.sample("noise", dist.HalfNormal(10.0))
+    with pyro.plate("patients", len(dose)):
+        pyro.sample("response", dist.Normal(typical + slope * dose, noise), obs=response)
+
+
+models = {"clinics": (non_centred, "auto"), "one line": (one_line, "auto")}
+ranking = zoo.compare(models, TRIAL, target="response", steps=STEPS, folds=2 if STEPS else 5)
+print(ranking[["log_likelihood", "difference", "difference_se", "ok", "error"]])
 
 # %% [markdown]
 # ## A module
@@ -31,44 +128,16 @@ STEPS = 30 if os.environ.get("ZOO_TINY") else 1500
 # holds no code, so the module is passed again to load it.
 
 # %%
+NETWORK = nn.Sequential(
+    nn.Conv2d(1, 8, 3, padding=1), nn.ReLU(), nn.Flatten(), nn.Linear(8 * 8 * 8, 10)
+)
+IMAGES, LABELS = zoo.datasets.digits()
+GUIDE, STEPS = "mean-field", STEPS or 1500
+
 fit = zoo.fit(zoo.BNN(network=NETWORK), GUIDE, IMAGES[:1400, None], LABELS[:1400], steps=STEPS)
 print(fit.diagnose())
 fit.save("digits.zoo")
 print(zoo.load("digits.zoo", network=NETWORK).evaluate(IMAGES[1400:, None], LABELS[1400:]))
-
-# %% [markdown]
-# ## A Pyro model
-#
-# `zoo.SVI` takes the place of `pyro.infer.SVI`, and traces the whole step so that it runs with no
-# Python in it. Our guides work on any model. This one pools eight noisy group means.
-
-
-# %%
-def pooled(observed, error):
-    centre = pyro.sample("centre", dist.Normal(0.0, 10.0))
-    spread = pyro.sample("spread", dist.LogNormal(1.0, 1.0))
-    with pyro.plate("groups", len(observed)):
-        effect = centre + spread * pyro.sample("offset", dist.Normal(0.0, 1.0))
-        pyro.sample("observed", dist.Normal(effect, error), obs=observed)
-
-
-pyro.set_rng_seed(0)
-error = torch.linspace(1, 8, 8)
-observed = 5 + 2 * torch.randn(8) + error * torch.randn(8)
-guide = guides.MeanFieldNormal(pooled)
-svi = zoo.SVI(pooled, guide, pyro.optim.Adam({"lr": 0.02}), pyro.infer.Trace_ELBO())
-for _ in range(STEPS):
-    svi.step(observed, error)
-
-with torch.no_grad():
-    draws = [guide(observed, error) for _ in range(200)]
-effects = np.array([(d["centre"] + d["spread"] * d["offset"]).numpy() for d in draws])
-figure, ax = plt.subplots(layout="constrained")
-ax.errorbar(np.arange(8) - 0.1, observed.tolist(), error.tolist(), fmt="o", label="observed")
-ax.errorbar(np.arange(8) + 0.1, effects.mean(0), effects.std(0), fmt="o", label="pooled")
-ax.set(xlabel="group", title="The noisiest groups are pulled in the most")
-ax.legend()
-figure.savefig("08_pooling.png")
 
 # %% [markdown]
 # ## A guide

@@ -13,7 +13,7 @@ from zoo.diagnostics import Check
 from zoo.diagnostics.checks import HIGHEST_PARETO_K
 from zoo.diagnostics.traces import entries
 
-UNEVEN, EVEN = 0.1, 0.8
+UNEVEN, EVEN = 0.1, 0.5
 """Shares of the draws that are effective. Below one, k is not to be trusted. Above the other, no
 weight is large enough for the tail's shape to matter."""
 MOST_SHIFT, SPREADS = 0.2, (0.8, 1.2)
