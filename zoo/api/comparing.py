@@ -74,7 +74,7 @@ def compare(
         pairs, tests = pairs or usual_pairs(split), split.tests
     check_count(folds)
     options |= {"seed": seed, "progress": False}
-    entries, rows = {}, split.rows if tests else None
+    entries, seen, rows = {}, None, split.rows if tests else None
     with tqdm(pairs.items(), unit=" pairs", disable=not progress, leave=False) as bar:
         for name, (model, guide) in bar:
             bar.set_description_str(str(name))
@@ -83,8 +83,9 @@ def compare(
                 if isinstance(model, Recipe):
                     scored = _folds_of_recipe(model, guide, split, options)
                 else:
-                    rows = _rows_of_program(fit, rows)
-                    tests = tests or cut(np.random.default_rng(seed).permutation(rows), folds)
+                    seen = _outcomes_of_program(fit, seen, rows)
+                    known = np.flatnonzero(~np.isnan(seen.reshape(len(seen), -1)).all(1))
+                    tests = tests or cut(np.random.default_rng(seed).permutation(known), folds)
                     scored = _folds_of_program(fit, guide, (data, y), tests, options)
                 with warnings.catch_warnings():
                     warnings.simplefilter("ignore", Notice)  # the whole fit gives them once
@@ -173,11 +174,20 @@ def _folds_of_recipe(model: Recipe, guide: GuideLike, split: Folds, options: Any
             yield fit.log_prob(rows, outcomes), {}
 
 
-def _rows_of_program(fit: ProgramFit, others: int | None) -> int:
-    rows = len(fit.predict(draws=2))
-    if others not in (None, rows):
-        raise DataError(f"It observes {rows:,} rows, and the others {others:,}. Give all the same.")
-    return rows
+def _outcomes_of_program(
+    fit: ProgramFit, others: np.ndarray | None, rows: int | None
+) -> np.ndarray:
+    """What it observes, which must be what the other models do, and a recipe's `rows` as given."""
+    observed = fit._scored(None, None)[2]
+    alike = others is None or (
+        others.shape == observed.shape and np.allclose(others, observed, equal_nan=True)
+    )
+    if not alike or (rows and not (rows == len(observed) and fit._fitted.structure.plain)):
+        raise DataError(
+            "It observes other rows than the other models do, or a function of them, so its "
+            "densities cannot be compared with theirs. Give them all the same `obs`."
+        )
+    return observed
 
 
 def _folds_of_program(
@@ -192,7 +202,8 @@ def _folds_of_program(
             raise KeyboardInterrupt
         prediction, outcomes, observed = ProgramFit(fitted)._scored(None, None)
         densities = prediction.log_prob(outcomes)[test]
-        yield densities.reshape(len(test), -1).sum(1), prediction._scores(observed, test)
+        observed[np.setdiff1d(np.arange(len(observed)), test)] = np.nan
+        yield np.nansum(densities.reshape(len(test), -1), 1), prediction._scores(observed)
 
 
 def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:

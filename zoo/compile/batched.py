@@ -22,6 +22,8 @@ aten = torch.ops.aten
 
 _OPERATION = 4000
 """Starting an operation costs about as much as computing this many numbers."""
+_IN_PYRO = 500_000
+"""And a run of a small model in Pyro as much as this many."""
 _MOST_NUMBERS = 1 << 25
 
 
@@ -103,17 +105,17 @@ class Batched:
     ) -> None:
         self._function, self._inputs, self._dtype = function, inputs, dtype
         self.obstacle: Exception | None = None
-        self.cost, self.width = 0, 1
+        self.cost, self.width = _IN_PYRO, 1
         """The numbers computed for a point, and how many points cost about twice as much as one."""
         try:
             with holding(inputs, point), precision(dtype):
                 self._trace(point)
         except (tracing.TraceError, RuntimeError) as error:
-            self.obstacle = error
+            self.obstacle, self.cost = error, max(self.cost, _IN_PYRO)
 
     def _trace(self, point: Tensor) -> None:
         def followed(*inputs: Tensor) -> Sequence[Tensor]:
-            with Steady(inputs) as steady, TensorsOnly((), steady), Noise():
+            with Steady(inputs) as steady, TensorsOnly((), steady, frozen=True), Noise():
                 return self._function()
 
         graph = tracing.trace(followed, self._inputs)

@@ -69,9 +69,10 @@ def _is_validating(caller: FrameType) -> bool:
 class TensorsOnly(TorchFunctionMode):
     """Keep the loss a tensor, let only steady values be read, and collect `backward` in `grads`."""
 
-    def __init__(self, parameters: Sequence[Tensor], steady: Steady) -> None:
+    def __init__(self, parameters: Sequence[Tensor], steady: Steady, frozen: bool = False) -> None:
+        """If the data is `frozen`, NumPy too may read it."""
         super().__init__()
-        self._parameters, self._steady = parameters, steady
+        self._parameters, self._steady, self._frozen = parameters, steady, frozen
         self.grads: list[Tensor] = []
         self.reached: set[int] = set()
         """The positions of the parameters that the loss depends on. Others' `grads` are zero."""
@@ -90,8 +91,9 @@ class TensorsOnly(TorchFunctionMode):
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             raise Refusal("it assigns to a tensor's `.data`", "Use `copy_` under `torch.no_grad()`")
         if func in (Tensor.numpy, Tensor.__array__):
-            raise Refusal(READS[0], "Use torch's functions in place of NumPy's")
-        if func in _READS:
+            if not self._frozen or self._steady.behind(args[0]) is None:
+                raise Refusal(READS[0], "Use torch's functions in place of NumPy's")
+        elif func in _READS:
             self._steady.pin(args[0])
         elif func in _CONSTRUCTORS:
             lists = [own for own in args if isinstance(own, list | tuple)]

@@ -42,9 +42,8 @@ class Graph:
 def _bounded_scatter(
     into: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
 ) -> Any:
-    if end is None or end <= into.shape[dim]:
-        return NotImplemented
-    return into.slice_scatter(x, dim, start, into.shape[dim], step)
+    bounds = slice(start, end).indices(into.shape[dim])[:2]
+    return NotImplemented if bounds == (start, end) else into.slice_scatter(x, dim, *bounds, step)
 
 
 def _indexed_scatter(into: Tensor, x: Tensor, size: Any, stride: Any, offset: Any = None) -> Any:

@@ -58,6 +58,8 @@ class Codec:
 
     target: str | None
     given: list[str] = field(default_factory=list)
+    fractions: list[str] = field(default_factory=list)
+    """The arguments that were floats, as they stay when new values happen to be whole."""
     constants: Arguments = field(default_factory=dict)
     """The plain numbers and words, which new data need not repeat."""
     labels: dict[str, list[Any]] = field(default_factory=dict)
@@ -80,6 +82,9 @@ class Codec:
                 f"model. These are both: {listing(arguments) or 'none'}."
             )
         codec.given = list(arguments)
+        codec.fractions = [
+            k for k, v in arguments.items() if torch.is_tensor(v) and v.is_floating_point()
+        ]
         codec.constants = {name: own for name, own in arguments.items() if _is_plain(own)}
         return codec, arguments
 
@@ -92,7 +97,8 @@ class Codec:
         required = [name for name, needed in parameters(model)[0].items() if needed]
         wanted = dict.fromkeys([*required, *self.given])
         if lacking := [n for n in wanted if n not in found and (learning or n != self.target)]:
-            raise DataError(f"The model needs {listing(lacking)}, which the data does not have.")
+            optional = " Give None for one that it can do without." * (lacking[0] not in required)
+            raise DataError(f"The model needs {listing(lacking)}, which the data lacks.{optional}")
         return {name: self.value(name, own, learning) for name, own in found.items()}, index
 
     def check_takes(self, model: Model) -> None:
@@ -134,7 +140,7 @@ class Codec:
         if kind in "mM":
             raise DataError(f"{name!r} holds dates or durations. Give it as numbers, such as days.")
         if kind in "biuf" and name not in self.labels:
-            whole = kind != "f" and not column.hasnans
+            whole = kind != "f" and not column.hasnans and name not in self.fractions
             numbers = column.to_numpy(bool if kind == "b" else np.int64) if whole else None
             numbers = column.to_numpy(float, na_value=np.nan) if numbers is None else numbers
             return torch.from_numpy(numbers.copy())

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import reduce
 from typing import Any
 from unittest.mock import patch
 
@@ -74,6 +75,32 @@ def plates_of(site: Site) -> list[str | None]:
     return [frame.name if frame and frame.size == size else None for frame, size in found]
 
 
+def counted(site: Site) -> Tensor:
+    """Which cells of an observed site no mask leaves out."""
+    fn, masks = by_cell(site["fn"]), [site["mask"]]
+    masks += [fn._mask] if isinstance(fn, dist.MaskedDistribution) else []
+    found = torch.ones(site["value"].shape[: site["value"].dim() - fn.event_dim], dtype=torch.bool)
+    return reduce(
+        torch.logical_and, (torch.as_tensor(own) for own in masks if own is not None), found
+    )
+
+
+def _scorable(site: Site, dtype: torch.dtype) -> Tensor:
+    """As floats, which torch needs. A masked gap is filled, or it would spoil the gradient."""
+    value = site["value"] if site["value"].is_floating_point() else site["value"].to(dtype)
+    support = mistakes.elementwise(site["fn"]).support
+    masked = site["mask"] is not None or isinstance(site["fn"], dist.MaskedDistribution)
+    if not masked or site["fn"].event_dim or any(map(torch.is_tensor, vars(support).values())):
+        return value
+    inside = support.check(value) & value.isfinite()
+    filler = value.flatten()[inside.flatten().long().argmax()]
+    return (
+        value.where(inside | counted(site), filler)
+        if inside.shape == counted(site).shape
+        else value
+    )
+
+
 class _Setting(Messenger):
     """Hands each random site to `set_site`, and knows how far the run has come."""
 
@@ -84,6 +111,8 @@ class _Setting(Messenger):
     def _pyro_sample(self, msg: Site) -> None:
         if not site_is_subsample(msg):
             self.where = f"in the site {msg['name']!r}"
+            if msg["is_observed"]:
+                msg["value"] = torch.as_tensor(msg["value"])
             if role(msg) != "deterministic":
                 self._set_site(msg)
 
@@ -143,9 +172,8 @@ class Bound:
             (call if around is None else around(call))()
         trace = prune_subsample_sites(tracer.trace)
         for site in sites_of(trace).values():
-            if role(site) == "observed":  # torch scores whole numbers only as floats
-                value = torch.as_tensor(site["value"])
-                site["value"] = value if value.is_floating_point() else value.to(self.dtype)
+            if role(site) == "observed":
+                site["value"] = _scorable(site, self.dtype)
         return trace
 
     def enumerated(self, call: Callable[[], None]) -> Any:

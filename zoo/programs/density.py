@@ -23,6 +23,8 @@ class Density:
         self.obstacle, self.cost = self._batched.obstacle, self._batched.cost
         self.width = min(max(self._batched.width // 2, 1) * 2, MOST_WIDTH)
         """An even number of points that one call takes at little more than the cost of one."""
+        self.spent = 0
+        """The cost of all calls so far."""
         self._runners: dict[int, tuple[Runner, list[Tensor]]] = {}
         if self.obstacle:
             self.path = "eager"
@@ -62,6 +64,7 @@ class Density:
 
     def __call__(self, points: Tensor, width: int | None = None) -> tuple[Tensor, Tensor]:
         """(count,) and (count, size). A graph is built once for each `width`."""
+        self.spent += len(points) * self.cost
         if self.obstacle:
             return self.unrolled(points)
         with precision(self.joint.dtype):

@@ -16,7 +16,7 @@ from zoo.diagnostics.traces import entries
 UNEVEN, EVEN = 0.1, 0.5
 """Shares of the draws that are effective. Below one, k is not to be trusted. Above the other, no
 weight is large enough for the tail's shape to matter."""
-MOST_SHIFT, SPREADS = 0.2, (0.8, 1.2)
+MOST_SHIFT, SPREADS = 0.2, (0.83, 1.2)
 """Of a guide's mean in standard deviations, and of its standard deviation over the posterior's."""
 MOST_OUTSIDE = 0.01
 _WIDER = 3.0
@@ -48,7 +48,10 @@ def pareto_k(log_ratios: Tensor) -> float:
     """The shape of the ratios' upper tail, as in PSIS (Vehtari et al. 2024)."""
     tail = math.ceil(min(len(log_ratios) / 5, 3 * len(log_ratios) ** 0.5))
     largest = (log_ratios - log_ratios.max()).topk(tail + 1).values.exp()
-    k = fit_generalized_pareto(largest[:-1] - largest[-1])[0] if largest[-1] < 1 - 1e-6 else 0.0
+    if largest[-1] > 1 - 1e-6:
+        return 0.0
+    excess = largest[:-1] - largest[-1]
+    k = fit_generalized_pareto(excess)[0] if excess.quantile(0.2) > 1e-200 else math.inf
     return math.inf if math.isnan(k) else k
 
 

@@ -15,7 +15,7 @@ from zoo.diagnostics.traces import entries
 from zoo.mcmc import nuts
 from zoo.programs import importance
 from zoo.programs.density import Density
-from zoo.programs.start import Normal
+from zoo.programs.start import RIVAL, Normal
 from zoo.programs.variational import Trained, train_guide
 from zoo.tuning.defaults import Options
 
@@ -49,7 +49,7 @@ def _judged(density: Density, trained: Trained) -> list[Check]:
             f"{trained.settings['guide']} has no density, so its spread is not the posterior's."
         )
         return [Check("k-hat", False, message)]
-    count = 1000 if density.obstacle else max(int(_CHECK_WORK / density.cost), _FEWEST_CHECKED)
+    count = max(int(_CHECK_WORK / density.cost), _FEWEST_CHECKED)
     points, log_q, _ = trained.draws(count := min(count, _room(density)))
     k_hat = importance.k_hat(density(points)[0] - log_q)
     points, log_q, widening = trained.draws(count, widened=True)
@@ -80,8 +80,8 @@ def by_guide(
     trained, checks = tried[-1] if passed else max(tried, key=lambda own: own[0].elbo)
     cure = 'Use "nuts".' if choice is None else 'Use "auto", or "nuts".'
     checks[1:] = [c if c.passed else replace(c, message=f"{c.message} {cure}") for c in checks[1:]]
-    if len(modes) > 1:
-        checks.append(_separate(density, modes))
+    if rivals := [own for own in modes[1:] if own.elbo > trained.elbo - RIVAL]:
+        checks.append(_separate(density, [modes[0], *rivals]))
     points = trained.draws(_room(density))[0]
     settings = trained.settings | {"tried": [own.settings["guide"] for own, _ in tried]}
     return Inferred(points, settings, {"loss": trained.loss}, checks)

@@ -20,11 +20,13 @@ def failure(error: Exception, site: str, arguments: dict[str, Any]) -> DataError
     hint = "The data has " + ", ".join(f"{k} {tuple(v.shape)}" for k, v in tensors.items()) + "."
     if gaps := [name for name, own in tensors.items() if own.isnan().any()]:
         hint = f"There are gaps (NaN) in {listing(gaps)}: fill them, or leave those rows out."
+    elif "NoneType" in cause and (unset := [k for k, v in arguments.items() if v is None]):
+        hint = f"It was run without {listing(unset)}: let it take None, or pass that too."
     elif "Long" in cause or "long" in cause:
         hint = "Whole numbers arrive as torch.long, for use as indices, and others as floats."
     return DataError(
         f"The model failed {site}{place(error)}. {type(error).__name__}: {cause.rstrip('.:')}. "
-        + hint * bool(tensors)
+        + hint * bool(arguments)
     )
 
 

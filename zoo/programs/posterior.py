@@ -25,12 +25,14 @@ class Structure:
     latent: list[str]
     local: list[str]
     """The latent sites in the plate of the outcome's first axis, which new rows draw afresh."""
+    grouped: list[str]
+    """Those of them that a further plate of outcomes shares. As many new rows keep them."""
     outcomes: list[str]
     plain: bool
     """Whether they observe the target as it is given, and not a function of it."""
     rows: int
-    inputs: str
-    """A hash of the arguments other than the target."""
+    hashes: list[str]
+    """Of the arguments without the target, and with it."""
     double: bool
 
     @classmethod
@@ -51,14 +53,24 @@ class Structure:
         plain = all(
             torch.isin(own, joint.arguments[str(codec.target)].to(own)).all() for own in seen
         )
-        inputs = fingerprint(arguments, codec.target)
+        hashes = [fingerprint(arguments | {codec.target or "": None}), fingerprint(arguments)]
+        depth = min((len(joint.sites[name]["cond_indep_stack"]) for name in outcomes), default=0)
+        grouped = [name for name in local if len(joint.sites[name]["cond_indep_stack"]) < depth]
         return cls(
-            plates, latent, local, outcomes, plain, rows, inputs, joint.dtype == torch.float64
+            plates,
+            latent,
+            local,
+            grouped,
+            outcomes,
+            plain,
+            rows,
+            hashes,
+            joint.dtype == torch.float64,
         )
 
 
-def fingerprint(arguments: Arguments, target: str | None) -> str:
-    leaves = tree_leaves([arguments[name] for name in sorted(arguments) if name != target])
+def fingerprint(arguments: Arguments) -> str:
+    leaves = tree_leaves([arguments[name] for name in sorted(arguments)])
     numbers = (own for own in leaves if isinstance(own, Tensor | int | float))
     return digest(torch.as_tensor(own).float() for own in numbers)
 

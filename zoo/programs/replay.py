@@ -1,6 +1,6 @@
 """A fitted model run at its posterior's draws, on its own rows or on new ones."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -8,9 +8,9 @@ from torch import Tensor
 
 from guides.sites import Site
 from zoo.data.messages import listing
-from zoo.errors import DataError, notify
+from zoo.errors import DataError
 from zoo.programs.arguments import Arguments
-from zoo.programs.bound import Bound, by_cell, joined, plates_of, role, sites_of
+from zoo.programs.bound import Bound, by_cell, counted, joined, plates_of, role, sites_of
 from zoo.programs.mistakes import elementwise
 from zoo.programs.posterior import Posterior, fingerprint
 
@@ -31,8 +31,8 @@ class Replay(Bound):
             posterior.model, arguments, torch.float64 if known.double else torch.float32
         )
         self._posterior, self._known = posterior, known
-        same = fingerprint(arguments, posterior.codec.target) == known.inputs
-        kept = (name for name in known.latent if same or name not in known.local)
+        same = fingerprint(arguments) in known.hashes
+        kept = (n for n in known.latent if same or n not in known.local or n in known.grouped)
         self._held = {name: posterior.draws[name][0].clone() for name in kept}
         self._level = torch.tensor(0.5, dtype=self.dtype)
         with self.explaining():  # which also makes the parameters
@@ -40,41 +40,64 @@ class Replay(Bound):
         found = {name: own.shape for name, own in self.params.items()}
         wanted = {name: own.shape for name, own in posterior.params.items()}
         changed = {name for name, _ in found.items() ^ wanted.items()}
-        if changed := changed | (self._held.keys() - self.sites.keys()):
+        # With no data, `obs_mask` makes one site where it made two.
+        lost = {
+            name
+            for name in self._held.keys() - self.sites.keys()
+            if not name.endswith("_unobserved")
+        }
+        if changed := changed | lost:
             raise DataError(
                 f"This model differs from the fitted one in {listing(sorted(changed))}."
             )
-        for name, own in () if same or known.rows < 2 else self._held.items():
-            if known.rows in own.shape and own.shape == self.sites[name]["value"].shape:
-                notify(
-                    f"The site {name!r} has as many entries as there were rows, and new rows reuse "
-                    "them. If each row has its own, put it in the plate of the outcome."
-                )
-        self.outcomes = [
-            name
-            for name in self.sites
-            if name in known.outcomes
-            or (
-                name not in known.plates
-                and role(self.sites[name]) != "deterministic"
-                and len(known.outcomes) > 1
-            )
-        ]
+        self.outcomes = [name for name in self.sites if self._is_outcome(name)]
+        if not self.outcomes:
+            raise DataError(f"On this data the model has no site {listing(known.outcomes)}.")
+        self.caveats = [] if same else list(self._caveats())
         self.inputs = [self._level, *self._held.values(), *(self.params[name] for name in wanted)]
+
+    def _is_outcome(self, name: str) -> bool:
+        known = self._known
+        if role(self.sites[name]) in ("deterministic", "factor"):
+            return False
+        # A loop over more rows makes more sites.
+        later = name not in known.plates and len(known.outcomes) > 1
+        return later or name in known.outcomes or f"{name}_observed" in known.outcomes
+
+    def _caveats(self) -> Iterator[str]:
+        for name, own in self._held.items():
+            reused = name in self.sites and own.shape == self.sites[name]["value"].shape
+            if reused and self._known.rows > 1 and self._known.rows in own.shape:
+                yield (
+                    f"The site {name!r} has as many entries as there were rows, and new rows keep "
+                    "them by position. If each row has its own, put it in the outcome's plates."
+                )
+        if (
+            len(self.outcomes) == 1
+            and self.observed.numel() > 1
+            and not self.counted[0].dim()
+            and len(self.counted) == 1
+        ):
+            yield (
+                f"The site {self.outcomes[0]!r} draws all its rows together. New rows are a fresh "
+                "draw given the latent sites, and are not conditioned on the training outcomes."
+            )
 
     def _set(self, site: Site) -> None:
         name, shape = site["name"], site["fn"].shape()
         if site["is_observed"]:
             return
+        site["infer"] = site["infer"] | {"enumerate": None}
         if name not in self._held:
             known = self._known
             if name not in known.plates and len(known.outcomes) == 1:
                 raise DataError(f"The model has a site, {name!r}, that the fit knows nothing of.")
             return
         value = self._held[name]
-        if value.shape != shape:
-            value = self._resized(site, value)
-        site["value"] = value
+        if value.shape == shape:
+            site["value"] = value
+        elif name not in self._known.grouped:
+            site["value"] = self._resized(site, value)
 
     def _resized(self, site: Site, value: Tensor) -> Tensor:
         """Groups are known by their positions. One that training lacked is drawn from its prior."""
@@ -116,7 +139,14 @@ class Replay(Bound):
 
     @property
     def observed(self) -> Tensor:
-        return joined([self.sites[name]["value"] for name in self.outcomes])
+        """With NaN under a mask."""
+        values, kept = joined([self.sites[name]["value"] for name in self.outcomes]), self.counted
+        return values.double().where(kept[(..., *[None] * (values.dim() - kept.dim()))], torch.nan)
+
+    @property
+    def counted(self) -> Tensor:
+        """Which cells of the log likelihood are data, and not under a mask."""
+        return joined([counted(self.sites[name]) for name in self.outcomes])
 
     @property
     def dims(self) -> list[str | None]:
@@ -142,8 +172,10 @@ class Replay(Bound):
         return self._at_draws(which, reader)
 
     def log_likelihood(self, which: Tensor) -> Tensor:
-        """Of each cell, unscaled, with the cell's own discrete sites summed out."""
-        summed = [n for n in self._known.local if role(self.sites[n]) == "discrete"]
+        """Of each cell, unscaled, with the cell's own discrete sites summed out. NaN if masked."""
+        summed = [
+            n for n in self._known.local if n in self.sites and role(self.sites[n]) == "discrete"
+        ]
 
         def set_site(site: Site) -> None:
             if site["name"] in summed:
@@ -165,7 +197,7 @@ class Replay(Bound):
         stacks = {self.sites[name]["cond_indep_stack"] for name in (*summed, *self.outcomes)}
         if summed and (len(self.outcomes) > 1 or len(stacks) > 1):
             summed = []
-        return self._at_draws(which, reader)[""]
+        return self._at_draws(which, reader)[""].where(self.counted, torch.nan)
 
 
 def _summaries(fn: Any, level: Tensor) -> dict[str, Tensor]:

@@ -15,8 +15,10 @@ from zoo.programs.density import Density
 
 MOST_DENSE = 400
 _ROUNDS, _SETTLED = 60, 0.01
-_MOST_DENSE_WORK, _MOST_WORK_TO_RESTART, _STARTS = 2e9, 3e6, 4
-_RIVAL = 5.0
+_STARTS, _FEWEST_ROUNDS = 4, 10
+_MOST_DENSE_WORK, _LIGHT, _BUDGET = 2e9, 3e6, 2e9
+"""In numbers computed: for one curvature, for a call too light to thin, and for a search."""
+RIVAL = 5.0
 """A mode this many nats below the best holds under 1% of the mass."""
 
 
@@ -139,19 +141,38 @@ def parameter_units(density: Density, normal: Normal) -> Tensor:
     return curvature.nan_to_num(1.0).clamp(min=1).rsqrt()
 
 
+def _shrunk(density: Density, normal: Normal, noise: Tensor) -> Normal:
+    """Or the same nearer to zero, if inputs in large units saturate the likelihood where it is.
+
+    Matrices keep their random values, without which a network's units would all be alike.
+    """
+    inputs, size = density.joint.inputs, density.joint.size
+    keeps = torch.cat([torch.full((own.numel(),), own.dim() > 1) for own in inputs])
+    keeps[size:] = True
+    trials = (
+        Normal(normal.loc.where(keeps, share * normal.loc), share * normal.factor)
+        for share in (1, 1e-3, 1e-6, 1e-9)
+    )
+    return max((_scored(density, own, noise)[0] for own in trials), key=lambda own: own.elbo)
+
+
 def _settled(density: Density, start: Tensor, noise: Tensor, known: list[Normal]) -> Normal | None:
     """None once it is on its way to a known one."""
-    size = density.joint.size
-    dense = len(noise) >= 2 * size and _is_dense(density)
-    normal = Normal(start, 0.1 * (torch.eye(size) if dense else torch.ones(size)).double())
-    for _ in range(_ROUNDS):
+    size, until = density.joint.size, density.spent + _BUDGET
+    normal = Normal(
+        start, 0.1 * (torch.eye(size) if _is_dense(density) else torch.ones(size)).double()
+    )
+    few = noise[: density.width if len(noise) * density.cost > _LIGHT else None]
+    normal = normal if known else _shrunk(density, normal, few)._replace(elbo=-torch.inf)
+    for turn in range(_ROUNDS):
         before, normal = normal.elbo, _reshaped(density, normal, noise)
         _check_proper(density, normal)
         if abs(normal.elbo - before) < _SETTLED * (1 + size / 20):
             break
-        few = noise[: density.width if len(noise) * density.cost > _MOST_WORK_TO_RESTART else None]
+        if turn >= _FEWEST_ROUNDS and density.spent > until:
+            break
         normal = moved(density, normal, few, 10, _SETTLED)._replace(elbo=normal.elbo)
-        if any(other.distance(normal.loc) < 1 for other in known):
+        if any(own.distance(normal.loc) < 1 and own.elbo > normal.elbo for own in known):
             return None
     return normal
 
@@ -177,11 +198,12 @@ def modes(density: Density) -> list[Normal]:
     """A Normal for each separate mode that holds some mass, best first. Use `isolated`."""
     joint, found = density.joint, list[Normal]()
     noise = _noise(joint.size, max(density.width, 8), _is_dense(density))
-    cheap = len(noise) * density.cost <= 30 * _MOST_WORK_TO_RESTART and not joint.params
-    for attempt in range(_STARTS if cheap else 1):
+    for attempt in range(1 if joint.params else _STARTS):
         start = joint.start(from_zero=attempt % 2 == 0) if attempt else joint.point()
         if normal := _settled(density, start, noise, found):
             found.append(normal)
+        if density.spent > _BUDGET:
+            break
     best, *others = sorted(found, key=lambda normal: -normal.elbo)
     apart = (own for own in others if min(own.distance(best.loc), best.distance(own.loc)) > 3)
-    return [best, *(own for own in apart if own.elbo > best.elbo - _RIVAL)]
+    return [best, *(own for own in apart if own.elbo > best.elbo - RIVAL)]

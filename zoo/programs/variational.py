@@ -23,6 +23,7 @@ from guides.sites import is_real
 from zoo.compile.batched import unflatten
 from zoo.contracts import ROWS, Batch, Sites, TrainingDefaults
 from zoo.diagnostics import Check, checks
+from zoo.errors import TrainingError
 from zoo.programs import start
 from zoo.programs.bound import sites_of
 from zoo.programs.density import Density
@@ -201,7 +202,13 @@ def train_guide(
     slower = (1 + choice.entry.per_weight(model.sites.size, 1) / 20) ** 0.5
     rate, stage = options.lr or _RATE / slower, _STAGE * round(slower)
     steps = options.steps and int(options.steps)
-    result = train(run, Plan({}, [], stage, steps, float(rate), 0, _DOUBLINGS), kind=_OnTheLoss)
+    try:
+        result = train(run, Plan({}, [], stage, steps, float(rate), 0, _DOUBLINGS), kind=_OnTheLoss)
+    except TrainingError as error:
+        raise TrainingError(
+            f"The {choice.name} guide diverged. The posterior may be improper, as under a flat "
+            "prior on data that does not bound it. Give every site a proper prior, or lower `lr`."
+        ) from error
     for member in members:
         shared = over_globals(member.guide.single)
         priors = sites_of(poutine.trace(model.prior).get_trace())

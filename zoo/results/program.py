@@ -166,7 +166,7 @@ class ProgramFit(Fit):
         """`log_likelihood` per cell, with `accuracy` for classes or `rmse` and `coverage_90`."""
         prediction, given, observed = self._scored(data, y)
         return {
-            "log_likelihood": float(prediction.log_prob(given).mean()),
+            "log_likelihood": float(np.nanmean(prediction.log_prob(given))),
             **prediction._scores(observed),
         }
 
@@ -199,25 +199,34 @@ class ProgramFit(Fit):
             groups = {"posterior": {name: own[which].numpy() for name, own in fitted.draws.items()}}
             dims = {name: fitted.structure.plates[name] for name in fitted.draws}
             if replay:
-                first, *others = replay.outcomes
-                name = fitted.codec.target or "observed" if others else first
-                groups["posterior_predictive"] = {name: replay.sample(which).double().numpy()}
-                dims[name] = replay.dims
-                if replay.sites[first]["is_observed"]:
-                    groups["observed_data"] = {name: replay.observed.numpy()}
-                    scores = replay.log_likelihood(which).numpy()
-                    # One name cannot have two sets of dimensions.
-                    cells = name if scores.ndim == 1 + replay.observed.dim() else f"{name}_row"
-                    groups["log_likelihood"], dims[cells] = (
-                        {cells: scores},
-                        replay.dims[: scores.ndim - 1],
-                    )
+                groups |= self._outcome_groups(replay, which, dims)
         if "diverging" in fitted.history:
             groups["sample_stats"] = {"diverging": fitted.history["diverging"][which.numpy()]}
         named = {
             k: [plate or f"{k}_dim_{at}" for at, plate in enumerate(v)] for k, v in dims.items()
         }
         return container(groups, named, self._coords(), fitted.chains)
+
+    def _outcome_groups(self, replay: Replay, which: torch.Tensor, dims: Any) -> dict[str, Any]:
+        """It adds their `dims`. If some cells are masked, the others lie along one unnamed axis."""
+        first, *others = replay.outcomes
+        name = (self._fitted.codec.target or "observed") if others else first
+        whole, kept = bool(replay.counted.all()), replay.counted
+        dims[name] = replay.dims if whole else []
+
+        def shown(values: torch.Tensor) -> np.ndarray:
+            return (values if whole else values[:, kept]).double().numpy()
+
+        groups = {"posterior_predictive": {name: shown(replay.sample(which))}}
+        if not replay.sites[first]["is_observed"]:
+            return groups
+        # One name cannot have two sets of dimensions.
+        cells = name if kept.dim() == replay.observed.dim() else f"{name}_row"
+        dims[cells] = dims[name][: kept.dim()]
+        return groups | {
+            "observed_data": {name: shown(replay.observed[None])[0]},
+            "log_likelihood": {cells: shown(replay.log_likelihood(which))},
+        }
 
     def _intervals(self) -> "Figure":
         shown = self.summary().iloc[:_MOST_SHOWN]

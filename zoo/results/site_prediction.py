@@ -10,7 +10,7 @@ import torch
 from scipy.special import entr
 from torch import Tensor
 
-from zoo.errors import DataError
+from zoo.errors import DataError, notify
 from zoo.options import require_count
 from zoo.programs.arguments import Arguments
 from zoo.programs.posterior import Posterior
@@ -77,6 +77,8 @@ class SitePrediction(Prediction):
                 self._replay = Replay(posterior, arguments | {target: None})  # they may be gaps
             self._which = posterior.chosen(draws or affordable(posterior, self._replay), self._seed)
             self._found = self._replay.summaries(self._which)
+        for caveat in self._replay.caveats:
+            notify(caveat)
         shape = self._found["mean"].shape[1:]
         self._index = (
             index if index is not None and len(index) == shape[0] else pd.RangeIndex(shape[0])
@@ -109,7 +111,7 @@ class SitePrediction(Prediction):
         return list(both.swapaxes(0, 1))
 
     def log_prob(self, y: Any) -> np.ndarray:
-        """The log predictive density of each cell of the target's site."""
+        """The log predictive density of each cell of the target's site, or NaN if it is masked."""
         target = str(self._fitted.codec.target)
         given = self._arguments | {target: self._fitted.codec.value(target, y)}
         with isolated(self._seed):
@@ -124,14 +126,16 @@ class SitePrediction(Prediction):
     def _pit(self, observed: np.ndarray) -> np.ndarray:
         """The predictive CDF at each cell, at random within the mass of a discrete value."""
         values, tie = self._found["value"].numpy(), np.random.default_rng(0).random(observed.shape)
-        return (values < observed).mean(0) + tie * (values == observed).mean(0)
+        return (values < observed).mean(0) + tie * (values == observed).mean(0) + 0 * observed
 
-    def _scores(self, observed: np.ndarray, rows: Any = ...) -> dict[str, float]:
+    def _scores(self, observed: np.ndarray) -> dict[str, float]:
+        """Over the cells that are not NaN."""
+        seen = ~np.isnan(observed)
         if self._labelled:
             right = self._found["probs"].mean(0).argmax(-1).numpy() == observed
-            return {"accuracy": float(right[rows].mean())}
-        (low, high), errors = self.interval(0.9), (self.mean - observed)[rows]
-        covered = ((low <= observed) & (observed <= high))[rows]
+            return {"accuracy": float(right[seen].mean())}
+        (low, high), errors = self.interval(0.9), (self.mean - observed)[seen]
+        covered = ((low <= observed) & (observed <= high))[seen]
         return {"rmse": float(np.sqrt(np.mean(errors**2))), "coverage_90": float(covered.mean())}
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
