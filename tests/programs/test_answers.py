@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -238,6 +239,14 @@ def test_a_saved_fit_answers_alike(pooled, tmp_path):
         zoo.load(path, model=regression)
     pooled.save(path, include_data=True)
     assert zoo.load(path, model=clinics).predict().to_frame().equals(pooled.predict().to_frame())
+
+
+def test_a_fit_saved_in_this_format_keeps_its_answers():
+    saved = zoo.load(Path(__file__).with_name("trial.zoo"), model=clinics)
+    found = saved.predict({"dose": [1.0, 2.0], "clinic": ["west", "east"]})
+    np.testing.assert_allclose(
+        [found.mean, found.std], [[5.245093, 1.599698], [0.945158, 3.091333]], atol=1e-5
+    )
 
 
 def test_the_report_and_plots(pooled, tmp_path):

@@ -22,6 +22,8 @@ from zoo.tuning.defaults import Options
 CHAINS, DRAWS, _TREE_DEPTH = 8, 500, 10
 MOST_DRAWS, _USUAL_VALUES, _MOST_VALUES = 10_000, 1 << 22, 1 << 26
 _CHECK_WORK, _FEWEST_CHECKED = 5e8, 400
+_HOPELESS = 2.0
+"""A Pareto k of the full-rank guide that a flow will not mend."""
 
 
 class Inferred(NamedTuple):
@@ -76,6 +78,10 @@ def by_guide(
         trained = train_guide(density, modes[0], own, options, bar)
         tried.append((trained, checks := [trained.convergence, *_judged(density, trained)]))
         if passed := all(check.passed for check in checks) or trained.settings["interrupted"]:
+            break
+        if own.entry.affine and any(
+            c.name == "k-hat" and (c.value or 0) > _HOPELESS for c in checks
+        ):
             break
     trained, checks = tried[-1] if passed else max(tried, key=lambda own: own[0].elbo)
     cure = 'Use "nuts".' if choice is None else 'Use "auto", or "nuts".'

@@ -200,6 +200,13 @@ class Replay(Bound):
         return self._at_draws(which, reader)[""].where(self.counted, torch.nan)
 
 
+def _moments(fn: Any) -> tuple[Tensor, Tensor]:
+    if isinstance(t := elementwise(fn), torch.distributions.StudentT):  # torch's cannot be traced
+        variance = t.scale.square() * t.df / (t.df - 2).clamp(min=0)
+        return t.loc.expand(fn.shape()), variance.expand(fn.shape())
+    return fn.mean, fn.variance
+
+
 def _summaries(fn: Any, level: Tensor) -> dict[str, Tensor]:
     """Cells share the quantile of their values where they can, so that none depends on another."""
     plain, found = elementwise(fn), {}
@@ -208,7 +215,7 @@ def _summaries(fn: Any, level: Tensor) -> dict[str, Tensor]:
     except NotImplementedError:
         value = fn.sample().to(level)
     try:
-        mean, variance = fn.mean, fn.variance
+        mean, variance = _moments(fn)
     except NotImplementedError:
         mean, variance = value, torch.zeros_like(value)
     if isinstance(plain, torch.distributions.Bernoulli):
