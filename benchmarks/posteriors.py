@@ -55,7 +55,7 @@ def report(rows: pd.DataFrame) -> None:
     print(f"\nThe diagnosis against the truth\n{counts}")
     print(fits[inside != fits["ok"]][["name", "side", "seed", "mean", "sd", "ok"]].round(2))
     # A run that was given up is credited with an ESS of all its draws.
-    rows["rate"] = rows["ess"].fillna(DRAWS) / rows["seconds"]
+    rows = rows[rows["seed"] == 0].assign(rate=rows["ess"].fillna(DRAWS) / rows["seconds"])
     seconds, rate = (
         rows.pivot_table(v, "name", "side", "median", sort=False) for v in ("seconds", "rate")
     )
@@ -74,7 +74,7 @@ def report(rows: pd.DataFrame) -> None:
 def main() -> None:
     arguments = harness.parser(__doc__)
     arguments.add_argument("--sides", nargs="*", default=["nuts", *GUIDES, *PEERS])
-    arguments.add_argument("--seeds", type=int, default=3, help="of ours; a peer has one")
+    arguments.add_argument("--seeds", type=int, default=3, help="of ours; the first is timed")
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "posteriors.jsonl")
     for side in options.sides:

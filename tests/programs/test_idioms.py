@@ -77,6 +77,16 @@ def test_groups_on_the_first_axis_keep_their_effects_while_they_are_as_many():
     np.testing.assert_allclose(result.predict({"x": np.ones((3, 1))}).std, 100, rtol=0.06)
 
 
+def test_a_longer_loop_predicts_only_its_outcomes():
+    def model(x, y=None):
+        for t in pyro.plate("times", len(x)):
+            own = pyro.sample(f"own{t}", dist.Normal(x[t], 0.01))
+            pyro.sample(f"y{t}", dist.Normal(2 * own, 0.01), obs=None if y is None else y[t])
+
+    result = fit(model, "auto", {"x": [1.0, 2.0], "y": [2.0, 4.0]}, target="y")
+    np.testing.assert_allclose(result.predict({"x": [3.0, 4.0, 5.0]}).mean, [6, 8, 10], atol=0.01)
+
+
 def test_other_outcomes_are_other_rows():
     def model(y):
         with pyro.plate("rows", len(y)):

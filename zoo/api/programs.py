@@ -31,6 +31,8 @@ def infer(
 ) -> Posterior:
     """`guide` is a `Choice`, "auto" or "nuts". `held_out` numbers rows of the outcome."""
     require("device", options.device, options.where().type == "cpu", "the CPU for your own model")
+    enough = guide != "nuts" or not options.steps or options.steps >= FEWEST_DRAWS
+    require("steps", options.steps, enough, f"at least {FEWEST_DRAWS} for nuts")
     codec, arguments = Codec.learn(model, data, y, target)
     kl_weight = 1.0 if isinstance(options.kl_weight, str) else float(options.kl_weight)
     choice = None if isinstance(guide, str) else guide
@@ -46,13 +48,6 @@ def infer(
             notify(f"The model runs in plain Pyro, which is slower, because {why}")
         modes = start.modes(density)
         if guide == "nuts" and joint.size:
-            steps = options.steps
-            require(
-                "steps",
-                steps,
-                not steps or steps >= FEWEST_DRAWS,
-                f"at least {FEWEST_DRAWS} for nuts",
-            )
             found = inference.by_nuts(density, modes, options, bar)
         elif guide == "nuts":
             raise DataError(

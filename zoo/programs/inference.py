@@ -37,9 +37,8 @@ def _room(density: Density, most: int = MOST_DRAWS) -> int:
     """How many draws of all the sites are kept."""
     joint = density.joint
     kept = joint.named("latent", "discrete", "deterministic")
-    size = sum(joint.sites[name]["value"].numel() for name in kept) + sum(
-        map(torch.numel, joint.inputs)
-    )
+    values = [*(joint.sites[name]["value"] for name in kept), *joint.inputs]
+    size = sum(map(torch.numel, values))
     return max(min(most, _USUAL_VALUES // size), min(1000, _MOST_VALUES // size), 50)
 
 

@@ -99,6 +99,17 @@ class Posterior:
     def chains(self) -> int:
         return self.settings["members"] if self.settings["guide"] == "nuts" else 1
 
+    @property
+    def coords(self) -> dict[str, list[Any]]:
+        """A plate that is named after an argument of labels, and is as long, takes its labels."""
+        return {
+            plate: labels
+            for name, own in self.draws.items()
+            for plate, size in zip(self.structure.plates[name], own.shape[1:], strict=True)
+            for argument, labels in self.codec.labels.items()
+            if plate and plate.startswith(argument) and len(labels) == size
+        }
+
     def chosen(self, count: int, seed: int) -> Tensor:
         """Positions of `count` draws, in order. None repeats before all have been taken."""
         order = torch.randperm(self.count, generator=torch.Generator().manual_seed(seed))

@@ -1,5 +1,7 @@
 """A fitted model run at its posterior's draws, on its own rows or on new ones."""
 
+import re
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -13,6 +15,11 @@ from zoo.programs.arguments import Arguments
 from zoo.programs.bound import Bound, by_cell, counted, joined, plates_of, role, sites_of
 from zoo.programs.mistakes import elementwise
 from zoo.programs.posterior import Posterior, fingerprint
+
+
+def _stem(name: str) -> str:
+    """What the sites of one loop have in common."""
+    return re.sub(r"\d+", "", name)
 
 
 def _shaped(site: Site) -> Any:
@@ -41,11 +48,7 @@ class Replay(Bound):
         wanted = {name: own.shape for name, own in posterior.params.items()}
         changed = {name for name, _ in found.items() ^ wanted.items()}
         # With no data, `obs_mask` makes one site where it made two.
-        lost = {
-            name
-            for name in self._held.keys() - self.sites.keys()
-            if not name.endswith("_unobserved")
-        }
+        lost = {n for n in self._held if n not in self.sites and not n.endswith("_unobserved")}
         if changed := changed | lost:
             raise DataError(
                 f"This model differs from the fitted one in {listing(sorted(changed))}."
@@ -60,26 +63,30 @@ class Replay(Bound):
         known = self._known
         if role(self.sites[name]) in ("deterministic", "factor"):
             return False
-        # A loop over more rows makes more sites.
-        later = name not in known.plates and len(known.outcomes) > 1
-        return later or name in known.outcomes or f"{name}_observed" in known.outcomes
+        # A loop over more rows makes more sites, and `obs_mask` with no data makes one of two.
+        stems = {_stem(own.removesuffix("_observed")) for own in known.outcomes}
+        new = name not in known.plates or f"{name}_observed" in known.outcomes
+        return name in known.outcomes or (new and _stem(name) in stems)
 
     def _caveats(self) -> Iterator[str]:
-        for name, own in self._held.items():
-            reused = name in self.sites and own.shape == self.sites[name]["value"].shape
-            if reused and self._known.rows > 1 and self._known.rows in own.shape:
-                yield (
-                    f"The site {name!r} has as many entries as there were rows, and new rows keep "
-                    "them by position. If each row has its own, put it in the outcome's plates."
-                )
-        if (
-            len(self.outcomes) == 1
-            and self.observed.numel() > 1
-            and not self.counted[0].dim()
-            and len(self.counted) == 1
-        ):
+        rows, first = self._known.rows, self.sites[self.outcomes[0]]
+        reused = [
+            n
+            for n in self._held
+            if n in self.sites and self._held[n].shape == self.sites[n]["value"].shape
+        ]
+        looped = Counter(map(_stem, reused))
+        per_row = (
+            n for n in reused if rows > 1 and rows in (*self._held[n].shape, looped[_stem(n)])
+        )
+        if name := next(per_row, None):
             yield (
-                f"The site {self.outcomes[0]!r} draws all its rows together. New rows are a fresh "
+                f"The site {name!r} has as many entries as there were rows, and new rows keep "
+                "them by position. If each row has its own, put it in the outcome's plates."
+            )
+        if len(self.outcomes) == 1 and first["value"].numel() > 1 and not counted(first).dim():
+            yield (
+                f"The site {first['name']!r} draws all its rows together. New rows are a fresh "
                 "draw given the latent sites, and are not conditioned on the training outcomes."
             )
 
@@ -89,8 +96,7 @@ class Replay(Bound):
             return
         site["infer"] = site["infer"] | {"enumerate": None}
         if name not in self._held:
-            known = self._known
-            if name not in known.plates and len(known.outcomes) == 1:
+            if name not in self._known.plates and _stem(name) not in map(_stem, self._known.plates):
                 raise DataError(f"The model has a site, {name!r}, that the fit knows nothing of.")
             return
         value = self._held[name]
@@ -103,14 +109,9 @@ class Replay(Bound):
         """Groups are known by their positions. One that training lacked is drawn from its prior."""
         shape, rows = site["fn"].shape(), self._known.rows
         axes = range(len(shape) - elementwise(site["fn"]).event_dim)
-        changed = [
-            at
-            for at, pair in enumerate(zip(value.shape, shape, strict=False))
-            if len(set(pair)) > 1
-        ]
-        if len(shape) != value.dim() or any(
-            at not in axes or value.shape[at] == rows for at in changed
-        ):
+        pairs = enumerate(zip(value.shape, shape, strict=False))
+        stuck = (at not in axes or old == rows for at, (old, new) in pairs if old != new)
+        if len(shape) != value.dim() or any(stuck):
             raise DataError(
                 f"The site {site['name']!r} had the shape {tuple(value.shape)} in training, and "
                 f"has {tuple(shape)} now. If each row has its own, put it in the plate of the "

@@ -10,7 +10,6 @@ import pyro.distributions as dist
 import torch
 
 from zoo.diagnostics import Diagnosis, checks, page, plots, traces
-from zoo.diagnostics.arviz import container
 from zoo.diagnostics.diagnosis import completed
 from zoo.errors import DataError, notify
 from zoo.io import programs
@@ -19,7 +18,8 @@ from zoo.programs.arguments import Arguments
 from zoo.programs.posterior import Posterior
 from zoo.programs.replay import Replay
 from zoo.results.fit import Fit
-from zoo.results.site_prediction import SitePrediction, affordable
+from zoo.results.site_export import export
+from zoo.results.site_prediction import SitePrediction
 from zoo.runtime import archive
 from zoo.runtime.files import replacing
 from zoo.runtime.isolation import isolated, seed_of
@@ -47,10 +47,8 @@ class ProgramFit(Fit):
         fitted = self._fitted
 
         def guide(*args: Any, **kwargs: Any) -> dict[str, torch.Tensor]:
-            at, given = (
-                torch.randint(fitted.count, ()),
-                filter(torch.is_tensor, (*args, *kwargs.values())),
-            )
+            at = torch.randint(fitted.count, ())
+            given = filter(torch.is_tensor, (*args, *kwargs.values()))
             like = next((own for own in given if own.is_floating_point()), torch.zeros(()))
             values = {name: fitted.draws[name][at] for name in fitted.structure.latent}
             values = {k: v.to(like) if v.is_floating_point() else v for k, v in values.items()}
@@ -90,23 +88,13 @@ class ProgramFit(Fit):
         which = self._fitted.chosen(draws, seed_of(seed))
         return {name: own[which].numpy() for name, own in self._fitted.draws.items()}
 
-    def _coords(self) -> dict[str, list[Any]]:
-        """A plate that is named after an argument of labels, and is as long, takes its labels."""
-        fitted, found = self._fitted, {}
-        for name, own in fitted.draws.items():
-            for plate, size in zip(fitted.structure.plates[name], own.shape[1:], strict=True):
-                for argument, labels in fitted.codec.labels.items():
-                    if plate and plate.startswith(argument) and len(labels) == size:
-                        found[plate] = labels
-        return found
-
     def summary(self, level: float = 0.9) -> pd.DataFrame:
         """`mean`, `sd` and the central interval `low` to `high`, for each entry of each site.
 
         A `pyro.param` is a point, and has only a `mean`.
         """
         require("level", level, is_positive(level) and level < 1, "between 0 and 1, such as 0.9")
-        coords, names, rows = self._coords(), [], []
+        coords, names, rows = self._fitted.coords, [], []
         for name, own in self._fitted.draws.items():
             labels = [coords.get(plate or "") for plate in self._fitted.structure.plates[name]]
             names += traces.entries(name, own.shape[1:], labels)
@@ -184,49 +172,9 @@ class ProgramFit(Fit):
     ) -> Any:
         """The installed ArviZ's container, with plates as dimensions. Only nuts has real chains."""
         require_count("draws", draws, optional=True)
-        fitted, replay = self._fitted, None
-        with isolated(seed):
-            if fitted.structure.outcomes and not (data is y is fitted.arguments is None):
-                replay = Replay(fitted, self._arguments(data, y)[0])
-            usual = fitted.count if fitted.chains > 1 else 4000
-            count = min(
-                draws or (affordable(fitted, replay, usual) if replay else usual), fitted.count
-            )
-            length, each = fitted.count // fitted.chains, max(count // fitted.chains, 1)
-            which = (
-                length * torch.arange(fitted.chains)[:, None] + torch.arange(each) * length // each
-            ).flatten()
-            groups = {"posterior": {name: own[which].numpy() for name, own in fitted.draws.items()}}
-            dims = {name: fitted.structure.plates[name] for name in fitted.draws}
-            if replay:
-                groups |= self._outcome_groups(replay, which, dims)
-        if "diverging" in fitted.history:
-            groups["sample_stats"] = {"diverging": fitted.history["diverging"][which.numpy()]}
-        named = {
-            k: [plate or f"{k}_dim_{at}" for at, plate in enumerate(v)] for k, v in dims.items()
-        }
-        return container(groups, named, self._coords(), fitted.chains)
-
-    def _outcome_groups(self, replay: Replay, which: torch.Tensor, dims: Any) -> dict[str, Any]:
-        """It adds their `dims`. If some cells are masked, the others lie along one unnamed axis."""
-        first, *others = replay.outcomes
-        name = (self._fitted.codec.target or "observed") if others else first
-        whole, kept = bool(replay.counted.all()), replay.counted
-        dims[name] = replay.dims if whole else []
-
-        def shown(values: torch.Tensor) -> np.ndarray:
-            return (values if whole else values[:, kept]).double().numpy()
-
-        groups = {"posterior_predictive": {name: shown(replay.sample(which))}}
-        if not replay.sites[first]["is_observed"]:
-            return groups
-        # One name cannot have two sets of dimensions.
-        cells = name if kept.dim() == replay.observed.dim() else f"{name}_row"
-        dims[cells] = dims[name][: kept.dim()]
-        return groups | {
-            "observed_data": {name: shown(replay.observed[None])[0]},
-            "log_likelihood": {cells: shown(replay.log_likelihood(which))},
-        }
+        lacking = data is None and y is None and self._fitted.arguments is None
+        arguments = None if lacking else self._arguments(data, y)[0]
+        return export(self._fitted, arguments, draws, seed)
 
     def _intervals(self) -> "Figure":
         shown = self.summary().iloc[:_MOST_SHOWN]
@@ -247,10 +195,8 @@ class ProgramFit(Fit):
 
     def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:
         """Write one self-contained HTML page: the verdict, then plots, the summary and settings."""
-        fitted, figures = (
-            self._fitted,
-            {"The posterior's means and 90% intervals": self._intervals()},
-        )
+        fitted = self._fitted
+        figures = {"The posterior's means and 90% intervals": self._intervals()}
         shown = self.summary().iloc[: 5 * _MOST_SHOWN]
         entry = "{:.4g} ± {:.2g}, from {:.4g} to {:.4g}".format
         tables: dict[str, Any] = {
