@@ -191,15 +191,19 @@ def test_discrete_sites_are_summed_out_and_then_drawn(guide):
 
 def test_a_chain_of_discrete_sites():
     def model(y):
-        stay, state = pyro.sample("stay", dist.Beta(1.0, 1.0)), torch.tensor(0.0)
+        stay, state = pyro.sample("stay", dist.Beta(1.0, 1.0)), torch.tensor(0)
         for t in pyro.markov(range(len(y))):
-            state = pyro.sample(f"state{t}", dist.Bernoulli(torch.where(state > 0, stay, 1 - stay)))
-            pyro.sample(f"y{t}", dist.Normal(10 * state, 1.0), obs=y[t])
+            calls.append(t)
+            moves = torch.stack([stay, 1 - stay, 1 - stay, stay]).view(2, 2)
+            state = pyro.sample(f"state{t}", dist.Categorical(moves[state]))
+            pyro.sample(f"y{t}", dist.Normal(means[..., state, 0], 1.0), obs=y[t])
 
+    calls, means = [], torch.tensor([[0.0], [10.0]])
     states = np.array([0, 0, 0, 1, 1, 1, 1, 1, 0, 0])
     result = fit(model, "auto", {"y": 10.0 * states})
     assert_moments(draws(result, "stay"), 9 / 12, stats.beta(9, 3).std(), 0.15)
     assert [round(draws(result, f"state{t}").mean()) for t in range(10)] == states.tolist()
+    assert calls.count(0) < 30  # so the draws of the states come from a graph too
 
 
 @pytest.mark.parametrize("guide", ["auto", "nuts"])

@@ -84,6 +84,8 @@ class TensorsOnly(TorchFunctionMode):
             return detour(*args)
         if func is Tensor.__bool__ and _is_validating(caller):
             return True
+        if func is Tensor.__getitem__:
+            return self._indexed(*args)
         if func is Tensor.backward:
             return self._backward(args[0])
         if func == Tensor.data.__get__:  # type: ignore[attr-defined]
@@ -99,6 +101,21 @@ class TensorsOnly(TorchFunctionMode):
             lists = [own for own in args if isinstance(own, list | tuple)]
             self._steady.pin(lists, (READS[0], "Join tensors with `torch.stack`"))
         return func(*args, **(kwargs or {}))
+
+    def _indexed(self, tensor: Tensor, index: Any) -> Tensor:
+        """torch reads the number out of an index with no axes, so such a one is given an axis."""
+        parts = index if isinstance(index, tuple) else (index,)
+        kinds = {part.dtype for part in parts if isinstance(part, Tensor)}
+        for at, part in enumerate(parts) if kinds == {torch.long} else ():
+            if isinstance(part, Tensor) and not part.dim() and self._steady.behind(part) is None:
+                before, after = (
+                    [own for own in side if own is not None] for side in (parts[:at], parts[at:])
+                )
+                axis = -len(after) if any(own is ... for own in before) else len(before)
+                return self._indexed(
+                    tensor.movedim(axis, 0)[part[None]][0], parts[:at] + parts[at + 1 :]
+                )
+        return tensor[index]
 
     def _backward(self, loss: Tensor) -> None:
         found = torch.autograd.grad(loss, self._parameters, retain_graph=True, allow_unused=True)
