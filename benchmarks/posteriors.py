@@ -74,7 +74,7 @@ def report(rows: pd.DataFrame) -> None:
 def main() -> None:
     arguments = harness.parser(__doc__)
     arguments.add_argument("--sides", nargs="*", default=["nuts", *GUIDES, *PEERS])
-    arguments.add_argument("--seeds", type=int, default=3, help="of ours; the first is timed")
+    arguments.add_argument("--seeds", type=int, default=2, help="of ours; the first is timed")
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "posteriors.jsonl")
     for side in options.sides:
