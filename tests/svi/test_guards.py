@@ -35,7 +35,7 @@ def falls_back(agree):
         (lambda x: x * (x[0] * FLAG).item(), "reads a number"),
         (lambda x: x * FLAG.clone().add_(x[0]).tolist(), "reads a number"),
         (lambda x: x * (torch.rand(()) < 2).item(), "reads a number"),
-        (lambda x: x[x.argmax()] + x, r"reads a number.*test_guards.py"),
+        (lambda x: x[x.argmax() :].sum() + x, r"reads a number.*test_guards.py"),
         (lambda x: x * torch.tensor([x[0]]), r"test_guards.py, line \d+\). .*torch.stack"),
         (lambda x: torch.tensor(x.numpy()), "reads a number"),
         (lambda x: x[x > 0], r"depends on the data \(test_guards.py, line \d+\). .*mask"),
@@ -50,6 +50,14 @@ def test_untraceable_models(falls_back, change, cause):
         return steps(build(cls, lambda data: model(change(data))), 5, DATA.clone())
 
     assert falls_back(script, cause) == 0
+
+
+def test_an_index_with_no_axes_follows_the_data(agree):
+    def script(cls):
+        svi = build(cls, lambda data: model(data + data.cumsum(0)[data.argmax()]))
+        return (svi.step(DATA.roll(shift)) for shift in range(8))
+
+    assert agree(script) > 0
 
 
 @pytest.mark.parametrize("convert", [float, lambda value: torch.tensor([value])])
