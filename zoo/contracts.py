@@ -4,10 +4,12 @@
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, Self
 
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 ROWS, OUTCOME = "rows", "y"
@@ -26,10 +28,23 @@ class Batch:
     """(rows, *inputs), or (rows, 0) if there are none."""
     y: Tensor
     """(rows, columns), with NaN for gaps. It has no columns if the outcomes are to be predicted."""
+    sample_weight: Tensor | None = None
+    exposure: Tensor | None = None
+    """It multiplies the mean of a count. Other numbers are in `y` as rates."""
+    event: Tensor | None = None
+    """False where the outcome is only known to be larger than `y`."""
+    group: Tensor | None = None
+    """Codes. One from `Layout.groups` up stands for a group that training did not see."""
+    time: Tensor | None = None
 
     def run(self, program: Callable[..., Any]) -> Any:
         """The one place where rows meet a model or a guide."""
-        return program(self.x, self.y if self.y.shape[-1] else None)
+        with _Roles(self) if len(self.fields()) > 2 else nullcontext():
+            return program(self.x, self.y if self.y.shape[-1] else None)
+
+    def counts(self) -> Tensor:
+        """How many times each row counts."""
+        return self.y.new_ones(len(self)) if self.sample_weight is None else self.sample_weight
 
     @classmethod
     def of_inputs(cls, x: Tensor) -> Self:
@@ -63,6 +78,22 @@ class Batch:
         return parts[0].holding(map(torch.cat, fields))
 
 
+class _Roles(Messenger):
+    """What a program's arguments leave out. Weights scale sites, and the likelihood sees all."""
+
+    def __init__(self, rows: Batch) -> None:
+        super().__init__()
+        self._rows = rows
+
+    def _pyro_sample(self, msg: Any) -> None:
+        weight = self._rows.sample_weight
+        if weight is not None and any(frame.name == ROWS for frame in msg["cond_indep_stack"]):
+            msg["scale"] = msg["scale"] * weight
+
+    def _pyro_likelihood(self, msg: Any) -> None:
+        msg["kwargs"]["rows"] = self._rows
+
+
 @dataclass(frozen=True)
 class Layout:
     """What a model needs to know about its data, without the data."""
@@ -90,6 +121,10 @@ class Layout:
     """For each column of labels, the inputs of which one is 1, unless its label is new."""
     lengths: tuple[int, ...] = ()
     """The steps in each sequence, if the rows are sequences laid end to end."""
+    roles: tuple[str, ...] = ()
+    """The fields of its batches beyond x and y."""
+    groups: int = 0
+    standardized: bool = False
 
     def is_noisy(self, noise: bool | None = None) -> bool:
         """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""
@@ -169,6 +204,8 @@ class Model(Protocol):
     vectorised: bool
     """Whether it is cheap enough to run over hundreds of weight draws at once."""
     usual_draws: int
+    is_linear: bool
+    """Whether its outputs are an affine function of its inputs, given the global sites."""
     has_paths: bool
     """Whether it is still a random function given its global sites, as a sparse GP is."""
     noise_size: int
@@ -210,6 +247,9 @@ class Model(Protocol):
 
     def start_from(self, rows: Batch) -> None:
         """Set the constants and starting values that come from the training rows."""
+
+    def extend_to(self, rows: Batch) -> None:
+        """Get ready to train on these rows, having been trained on only some of them."""
 
     def refresh(self, mean_weights: Callable[[], Weights], rows: Batch) -> None:
         """Recompute the statistics that depend on the trained weights."""
@@ -279,12 +319,27 @@ class Family(Protocol):
     def below(self, cells: Any, y: Tensor) -> Tensor | None:
         """P(Y < y), or None if that is always the CDF."""
 
+    log_survival: Callable[[Any, Tensor], Tensor] | None
+    """log P(Y > y) with a gradient, if the family can be censored."""
     quantiles: Callable[[Sequence[Any], Tensor], Tensor] | None
     """A quicker search for the quantiles of an equal mixture of such distributions."""
 
     @property
     def heaps(self) -> Tensor:
         """Which columns score some values by a mass and others by a density."""
+
+    @property
+    def whole(self) -> Tensor | bool:
+        """Which columns take only whole numbers."""
+
+    def shifts(self) -> Tensor:
+        """(directions, width): the changes of a column's outputs that move its location."""
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        """The linear predictor (..., columns, terms) of an outcome shift + unit·y."""
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        """Its parameters that have a meaning, by name, with a value for each column."""
 
     def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
         """The outputs (columns, width) that suit all rows alike, and a unit for each."""

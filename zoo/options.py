@@ -23,6 +23,11 @@ def require_count(option: str, value: Any, optional: bool = False) -> None:
     require(option, value, valid, "a positive whole number")
 
 
+def require_level(level: Any) -> float:
+    require("level", level, is_positive(level) and level < 1, "between 0 and 1, such as 0.9")
+    return float(level)
+
+
 def require_flag(option: str, value: Any, *words: str) -> bool | str:
     """The value as a plain boolean, unless it is one of the words."""
     valid = isinstance(value, Hashable) and value in (True, False, *words)

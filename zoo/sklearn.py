@@ -11,7 +11,8 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from zoo.api.fitting import fit
-from zoo.data.reading.sources import is_frame
+from zoo.data import roles
+from zoo.data.reading.sources import is_frame, native
 from zoo.errors import DataError
 from zoo.models import BNN
 from zoo.models.recipe import Recipe
@@ -19,6 +20,24 @@ from zoo.models.recipe import Recipe
 __all__ = ["Classifier", "Regressor"]
 
 _NESTED = "model__"
+_MOST_COPIES, _SORTED_COLUMNS = 4, 32
+
+
+def _canonical(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, Any]:
+    """scikit-learn asks that an array's fit be the same, to the last digit, for a weight of two and
+    a row given twice, in any order. So small whole weights become copies, and rows are sorted.
+    """
+    if is_frame(x):
+        return x, y, weights
+    x = native(x)
+    if weights is not None:
+        series = roles.given_series("sample_weight", np.asarray(weights), x, len(x))
+        weights = roles.values("sample_weight", roles.describe("sample_weight", series), series)
+        if not (weights % 1).any() and weights.sum() <= _MOST_COPIES * len(x):
+            x, y, weights = x.repeat(weights.astype(int), 0), y.repeat(weights.astype(int), 0), None
+    keys = x.reshape(len(x), -1)[:, :_SORTED_COLUMNS]
+    order = np.lexsort([*y.reshape(len(y), -1).T, *keys.T[::-1]])
+    return x[order], y[order], None if weights is None else weights[order]
 
 
 class _Estimator(BaseEstimator):
@@ -81,10 +100,11 @@ class _Estimator(BaseEstimator):
             self, x, reset=reset, accept_sparse="csr", ensure_all_finite="allow-nan", allow_nd=True
         )
 
-    def _train(self, x: Any, y: np.ndarray, kind: str) -> Self:
+    def _train(self, x: Any, y: np.ndarray, kind: str, weights: Any) -> Self:
         x = self._inputs(x, reset=True)
         check_consistent_length(x, y)
-        options = self.get_params(deep=False)
+        x, y, weights = _canonical(x, y, weights)
+        options = self.get_params(deep=False) | {"sample_weight": weights}
         model, guide, state = (options.pop(name) for name in ("model", "guide", "random_state"))
         if state is not None:
             options["seed"] = check_random_state(state).randint(2**31 - 1)
@@ -119,8 +139,8 @@ class Regressor(RegressorMixin, _Estimator):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any) -> Self:
-        return self._train(X, self._outcomes(y, float), "number")
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        return self._train(X, self._outcomes(y, float), "number", sample_weight)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
         """The predictive mean, and if asked its standard deviation, noise included."""
@@ -131,17 +151,20 @@ class Regressor(RegressorMixin, _Estimator):
 class Classifier(ClassifierMixin, _Estimator):
     """Predicts a class, with `zoo.BNN()` unless given another recipe. See `Regressor`."""
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         labels = column_or_1d(self._outcomes(y, None), warn=True)
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
-        self._train(X, codes, "category")
+        self._train(X, codes, "category", sample_weight)
         self.classes_ = classes
         return self
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(rows, classes), in the order of `classes_`."""
-        return self._prediction(X).probs
+        prediction = self._prediction(X)
+        probs = np.zeros((len(prediction), len(self.classes_)))
+        probs[:, prediction.classes] = prediction.probs  # A class may have had no weight.
+        return probs
 
     def predict(self, X: Any) -> np.ndarray:
         likeliest = self.predict_proba(X).argmax(1)

@@ -15,6 +15,8 @@ from guides.catalogue import CATALOGUE, Choice, GuideLike
 from zoo.api import fitting, programs
 from zoo.api.folds import Folds, check_count, cut
 from zoo.data import Table
+from zoo.data.roles import Values
+from zoo.diagnostics.scores import weighted_mean
 from zoo.errors import DataError, Notice, notify
 from zoo.models import BNN, VAE, DeepGP
 from zoo.models.families import COUNTS, family_of
@@ -22,14 +24,16 @@ from zoo.models.recipe import Recipe
 from zoo.programs.arguments import Model
 from zoo.results.approximation import elbo
 from zoo.results.program import ProgramFit
+from zoo.results.scoring import log_densities, scores_of
 from zoo.results.supervised import OutcomeFit
-from zoo.tuning.defaults import Options
+from zoo.tuning.defaults import Options, is_share
 
 Scored = Iterator[tuple[np.ndarray, dict[str, float]]]
 """For each fold, its rows' log densities and its other scores."""
 Pairs = Mapping[str, tuple[Recipe | Model, GuideLike]]
 
-_SCORES = ("rmse", "coverage_90", "accuracy", "ece")
+_RANKS = ("log_likelihood", "se", "difference", "difference_se")
+_SCORES = ("rmse", "concordance", "coverage_90", "accuracy", "ece")
 _NO_SEQUENCES = "Random folds would break a sequence. Use evaluate on later rows."
 _MOST_GP_ROWS, _MOST_GP_INPUTS = 20_000, 50
 
@@ -58,6 +62,7 @@ def compare(
         be a Pyro model of your own, with `target`.
     data, y, and further options such as `target` and `steps`: as for `zoo.fit`.
     folds: how many. "auto" cuts five, and uses as many of them as it takes to score 1,000 rows.
+        With `group` they hold whole groups, and with `time` each comes after its training rows.
 
     The result has a row for each name, best first: `log_likelihood` per row with its `se`; its
     `difference` from the best, with the paired `difference_se`; the scores of `evaluate`; and of a
@@ -69,9 +74,11 @@ def compare(
     _check(pairs, data, options)
     recipes = [model for model, _ in (pairs or {}).values() if isinstance(model, Recipe)]
     tests: list[np.ndarray] = []  # with no recipe, the first model says what the rows are
+    said: Values = {}
     if recipes or not pairs or not any(callable(model) for model, _ in pairs.values()):
         split = Folds.of(data, y, recipes, folds, seed, options)
         pairs, tests = pairs or usual_pairs(split), split.tests
+        said = split.values
     check_count(folds)
     options |= {"seed": seed, "progress": False}
     entries, seen, rows = {}, None, split.rows if tests else None
@@ -95,7 +102,7 @@ def compare(
             except Exception as error:  # a user's own guide or network can raise anything
                 cause = " ".join(str(error).split())
                 entries[name] = _Entry(row={"error": f"{type(error).__name__}: {cause}"})
-    return _ranked(entries)
+    return _ranked(entries, {role: own[np.concatenate(tests)] for role, own in said.items()})
 
 
 def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
@@ -118,7 +125,9 @@ def _check(pairs: Any, data: Any, options: dict[str, Any]) -> None:
 
 def _training(options: dict[str, Any]) -> Options:
     usual = inspect.signature(fitting.fit).parameters
-    return Options(**{f.name: options.get(f.name, usual[f.name].default) for f in fields(Options)})
+    own = {f.name: options.get(f.name, usual[f.name].default) for f in fields(Options)}
+    own["validation"] = own["validation"] if is_share(own["validation"]) else "auto"
+    return Options(**own)
 
 
 def usual_pairs(split: Folds) -> Pairs:
@@ -166,12 +175,15 @@ def _bound(fit: ProgramFit) -> float:
 
 def _folds_of_recipe(model: Recipe, guide: GuideLike, split: Folds, options: Any) -> Scored:
     for test in split.tests:
-        fit = _fit(model, guide, *split.without(test), **options | split.reading)
-        rows, outcomes = split.take(test)
+        data, y, beside = split.without(test)
+        fit = _fit(model, guide, data, y, **options | split.reading | beside)
+        data, y, beside = split.take(test)
         if isinstance(fit, OutcomeFit):
-            yield fit.predict(rows).log_prob(outcomes), fit.evaluate(rows, outcomes)
+            rows = fit._rows(data, y, **beside)
+            posterior = fit._for_rows(rows, None, "draws", 0)
+            yield log_densities(posterior, rows), scores_of(posterior, rows, fit._outcomes)
         else:
-            yield fit.log_prob(rows, outcomes), {}
+            yield fit.log_prob(data, y), {}
 
 
 def _outcomes_of_program(
@@ -206,18 +218,23 @@ def _folds_of_program(
         yield np.nansum(densities.reshape(len(test), -1), 1), prediction._scores(observed)
 
 
-def _ranked(entries: dict[str, _Entry]) -> pd.DataFrame:
+def _ranked(entries: dict[str, _Entry], said: Values) -> pd.DataFrame:
     scored = {name: entry.densities for name, entry in entries.items() if len(entry.densities)}
-    best = max(scored.values(), key=lambda own: np.nan_to_num(own.mean(), nan=-np.inf), default=0)
-    for name, own in scored.items():
+
+    def averaged(values: np.ndarray) -> tuple[float, float]:
+        weights = said.get("sample_weight", np.ones(len(values))).astype(float)
         with np.errstate(invalid="ignore"):  # a row may be impossible under a likelihood
-            pairs = (("log_likelihood", "se", own), ("difference", "difference_se", own - best))
-            for mean, error, values in pairs:
-                spread = values.std(ddof=1) / np.sqrt(len(values))
-                entries[name].row |= {mean: values.mean(), error: spread}
+            return weighted_mean(values, weights, said.get("group"))[:2]
+
+    best = max(
+        scored.values(), key=lambda own: np.nan_to_num(averaged(own)[0], nan=-np.inf), default=0
+    )
+    for name, own in scored.items():
+        with np.errstate(invalid="ignore"):
+            found = (*averaged(own), *averaged(own - best))
+        entries[name].row |= dict(zip(_RANKS, found, strict=True))
     rows = [entry.row for entry in entries.values()]
-    columns = ["log_likelihood", "se", "difference", "difference_se"]
-    columns += [name for name in _SCORES if any(name in row for row in rows)]
+    columns = [*_RANKS, *(name for name in _SCORES if any(name in row for row in rows))]
     columns += ["elbo", "seconds", "ok", "error", "fit"]
     table = pd.DataFrame(rows, pd.Index(list(entries), name="name"), columns)
     table["ok"] = [row.get("ok", False) for row in rows]

@@ -13,17 +13,19 @@ from tqdm.auto import tqdm
 from guides.catalogue import Choice, GuideLike
 from zoo.api import programs, sampling
 from zoo.api.settings import of_training
+from zoo.contracts import Batch
 from zoo.data.messages import listing
+from zoo.data.roles import ROLES, check_known
 from zoo.errors import DataError, notify
-from zoo.io.record import Record
 from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
 from zoo.models.recipe import Recipe
 from zoo.options import require, require_flag
 from zoo.preparation import columns, sequences
 from zoo.preparation.columns import TrainingData
+from zoo.preparation.encoding import scored_rows, tamed
 from zoo.preparation.stream import Stream
-from zoo.results import sequence
-from zoo.results.diagnosing import convergence, examined
+from zoo.results import finishing, sequence
+from zoo.results.diagnosing import examined
 from zoo.results.latent import LatentFit
 from zoo.results.loading import fit_of
 from zoo.results.program import ProgramFit
@@ -36,14 +38,14 @@ from zoo.runtime.files import check_writable
 from zoo.runtime.isolation import isolated
 from zoo.runtime.ranks import Ranks
 from zoo.training import devices
-from zoo.training.curvature import add_curvature
 from zoo.training.identity import identity, start_together
 from zoo.training.loop import TrainingLoop
-from zoo.training.member import MEMORY_LIMIT, Member, MemberSpec
+from zoo.training.member import MEMORY_LIMIT, Member, MemberSpec, start_from
 from zoo.tuning.checkpoint import Checkpoint
-from zoo.tuning.defaults import Options, wants_few_weights
+from zoo.tuning.defaults import Options, is_share, wants_few_weights
 from zoo.tuning.early_stopping import EarlyStopper
-from zoo.tuning.stages import Plan, Result, Tuner, train
+from zoo.tuning.folds import split_tallies
+from zoo.tuning.stages import Plan, Tuner, train
 from zoo.tuning.tails import TailTuner
 
 MOST_PARAMETERS = MEMORY_LIMIT // 40
@@ -57,13 +59,18 @@ class FitOptions(TypedDict, total=False):
 
     drop: Columns
     types: Mapping[Any, str] | None
+    sample_weight: Any
+    exposure: Any
+    event: Any
+    group: Any
+    time: Any
     standardize: bool
     steps: int | None
     batch_size: int | None
     lr: float | None
     kl_weight: float | str
     members: int | str
-    validation: float | str
+    validation: Any
     seed: int
     device: str | torch.device
     compile: bool | str
@@ -102,13 +109,18 @@ def fit(
     target: Columns | None = None,
     drop: Columns = (),
     types: Mapping[Any, str] | None = None,
+    sample_weight: Any = None,
+    exposure: Any = None,
+    event: Any = None,
+    group: Any = None,
+    time: Any = None,
     standardize: bool = True,
     steps: int | None = None,
     batch_size: int | None = None,
     lr: float | None = None,
     kl_weight: float | str = "auto",
     members: int | str = "auto",
-    validation: float | str = "auto",
+    validation: Any = "auto",
     seed: int = 0,
     device: str | torch.device = "auto",
     compile: bool | str = "auto",
@@ -128,11 +140,15 @@ def fit(
     data: an array, a tensor, a pandas or Polars frame, or a path.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
+    sample_weight, exposure, event, group, time: each a column's name, or a value for each row. The
+        row counts this many times; its expected outcome is in proportion to this; 1 if its outcome
+        was seen and 0 if that is a lower bound; rows that share this have a partly pooled effect
+        and are held out together; held-out rows are later in this than the rows that they judge.
     steps: None stops when held-out rows stop improving.
     kl_weight: multiplies the KL of the weights. At 1 the objective is the ELBO.
     members: how many guides are trained independently and mixed.
     validation: the share of rows that each member holds out, to be stopped, tuned and
-        recalibrated on. At 0 none of that is done.
+        recalibrated on. At 0 none of that is done. Or such rows: a table, or a pair (data, y).
     compile: whether the step is compiled to machine code. "auto" does so for long fits.
     checkpoint: a file that is kept up to date in training, from which the same call resumes.
 
@@ -146,6 +162,10 @@ def fit(
         raise DataError(
             f"model must be a recipe such as zoo.BNN(), or a Pyro model of your own, not {model!r}."
         )
+    said = (sample_weight, exposure, event, group, time)
+    roles = check_known(dict(zip(ROLES, said, strict=True)))
+    held, validation = (None, validation) if is_share(validation) else (validation, 0.5)
+    _check_rows(model, roles, held)
     options = Options(steps, batch_size, lr, kl_weight, members, validation, seed, device, compile)
     where, seed, ranks = options.where(), int(seed), Ranks.join()
     if checkpoint is not None and ranks.rank == 0:
@@ -177,15 +197,19 @@ def fit(
             programs.infer(model, named or str(name), data, y, target, options, progress)
         )
     if name == "nuts":
-        return fit_of(sampling.sample(model, data, y, options, progress, **reading))
+        return fit_of(sampling.sample(model, data, y, options, progress, roles=roles, **reading))
     with ExitStack() as closing:
         with isolated(seed):
             if model.reads_sequences:
                 given = sequences.describe(model, data, y, **reading)
-            elif stream := Stream.of(model, data, y, ranks):
+            elif not roles and (stream := Stream.of(model, data, y, ranks)):
                 given = stream.describe(model, seed, closing, **reading)
             else:
-                given = columns.describe(model, data, y, **reading)
+                given = columns.describe(model, data, y, roles, **reading)
+            if len(parts := split_tallies(given.rows)) > len(given.rows):
+                given = given._replace(rows=parts, layout=replace(given.layout, rows=len(parts)))
+            if held is not None:
+                held = _validation_rows(given, held)
             choice = named or Choice.of(model.usual_guide(given.layout))
             recipe = model.settle(given.layout, wants_few_weights(choice))
             learn_prior = choice.entry.has_density and recipe.open_prior
@@ -194,11 +218,14 @@ def fit(
                 where = devices.auto(spec, batch_size, ranks)
             built = _build(spec, options, given)
         plan = options.plan(spec, built)
-        if given.scratch:
+        if held is not None:
+            plan = replace(plan, held_out=len(held))
+        elif given.scratch:
             plan = replace(plan, held_out=given.can_hold_out(plan.held_out, validation != "auto"))
         saved = None
         if checkpoint is not None or ranks.size > 1:
             own = _identity(spec, options, given, plan, ranks)
+            own |= {} if held is None else {"validation": digest(held.fields().values())}
             start_together(built, own, ranks)
             saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
         hidden = not progress or ranks.rank > 0
@@ -213,14 +240,37 @@ def fit(
                 scratch=given.scratch,
                 ranks=ranks,
                 twin=devices.twin(spec, built[0], where),
+                validation=held,
             )
             tuner: Any = EarlyStopper if plan.stops_early else Tuner
             tuner = partial(TailTuner, given.rows) if given.layout.lengths else tuner
             result = train(run, plan, saved, tuner)
-    _complete(run, result)
+    finishing.complete(run, result)
     settings = of_training(spec, run, plan, result)
     settings |= {"standardize": bool(standardize) and not recipe.keeps_units, "seed": seed}
-    return _judged(given, spec, run, settings, result)
+    settings |= {role: column.name for role, column in given.schema.roles}
+    record = finishing.record_of(given.schema, spec, given.rows, run, settings, result)
+    examine = sequence.examined if given.layout.lengths else examined
+    return fit_of(examine(record, result.predictions))
+
+
+def _check_rows(model: Any, roles: Mapping[str, Any], held: Any) -> None:
+    recipe = isinstance(model, Recipe) and not model.reads_sequences
+    if roles and (not recipe or model.is_latent):
+        raise DataError(f"`{next(iter(roles))}` applies to a BNN or a DeepGP. Leave it out.")
+    if held is not None and not recipe:
+        raise DataError("`validation` takes rows only for a table or images. Give a share of them.")
+
+
+def _validation_rows(given: TrainingData, held: Any) -> Batch:
+    data, y = held if isinstance(held, tuple) and len(held) == 2 else (held, None)
+    try:
+        rows = scored_rows(given.schema, given.layout, data, y, {})
+    except DataError as error:
+        raise DataError(
+            f"In `validation`, which is a share, a table or (data, y): {error}"
+        ) from error
+    return replace(rows, y=tamed(given.schema.outcomes, rows.y))
 
 
 @contextmanager
@@ -245,9 +295,7 @@ def _build(spec: MemberSpec, options: Options, given: TrainingData) -> list[Memb
     if count * sum(p.numel() for p in members[0].parameters()) > MOST_PARAMETERS:
         raise refusal
     members += spec.build(range(1, count))
-    batch = members[0].model.as_rows(given.rows)
-    for member in members:
-        member.model.start_from(batch)
+    start_from(members, members[0].model.as_rows(given.rows))
     if caveat := members[0].shared.caveat():
         notify(caveat)
     return members
@@ -272,33 +320,3 @@ def _identity(
         "number of ranks": ranks.size,
     }
     return identity(parts, spec.recipe.keeps_units)
-
-
-def _complete(run: TrainingLoop, result: Result) -> None:
-    for member in run.members:
-        with isolated(run.next_seed()):
-            # A sample of the rows stands for all of them.
-            weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
-            add_curvature(member, run.data, weight)
-    result.correction.apply(run.members)
-
-
-def _judged(
-    given: TrainingData,
-    spec: MemberSpec,
-    run: TrainingLoop,
-    settings: dict[str, Any],
-    result: Result,
-) -> Any:
-    history = dict(run.history)
-    verdict = convergence(history["loss"], result.last_gain, given.rows.y.shape[1])
-    if result.interrupted:
-        message = (
-            f"Training was interrupted after {run.steps:,} steps. This is the best fit so far."
-        )
-        verdict = replace(verdict, passed=False, message=message)
-        notify(message)
-    members, data = list(run.members), given.rows
-    record = Record(given.schema, spec, members, settings, history, verdict, [], data)
-    examine = sequence.examined if given.layout.lengths else examined
-    return fit_of(examine(record, result.predictions))

@@ -14,11 +14,13 @@ import torch
 
 from zoo.data import LabelledImages, Schema, Table, prepare
 from zoo.data.reading.sources import native
+from zoo.data.roles import ROLES, Values, check_known, is_name
 from zoo.errors import DataError, Notice
-from zoo.models.families import CLASSES
 from zoo.models.families.flexible import Flexible
 from zoo.models.recipe import Recipe
 from zoo.options import is_positive, require
+from zoo.preparation.roles import described, separated
+from zoo.tuning.folds import in_time_order
 
 _USUAL_FOLDS, _ENOUGH_ROWS = 5, 1000
 
@@ -46,6 +48,10 @@ class Folds:
     y: Any
     tests: list[np.ndarray]
     reading: dict[str, Any]
+    values: Values
+    """Of each role that was given."""
+    beside: dict[str, Any]
+    """The roles that are not columns of the data."""
 
     @classmethod
     def of(
@@ -59,24 +65,34 @@ class Folds:
             data = native(data)
         if not recipes:  # the labels of an image folder are its outcome
             latent = not isinstance(data, LabelledImages)
-        classes = any(recipe.likelihood in CLASSES for recipe in recipes) or None
+        classes = any(recipe.says_classes is True for recipe in recipes) or None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Notice)  # the fits give them
+            given, found = check_known({role: options.get(role) for role in ROLES}), {}
+            if given:
+                data, y, found, reading = separated(data, y, given, classes, reading)
             schema, *_ = prepare(data, y, latent=latent, classes=classes, **reading)
             inputs, outcomes = schema.split(data, y)
             values = schema.outcomes.encode(outcomes)
         scored = ~np.isnan(values).all(axis=1)
+        beside = {role: own for role, own in found.items() if not is_name(given[role])}
+        said = described({r: own[scored] for r, own in found.items()}, reading.get("types") or {})[
+            1
+        ]
+        said = {role: own[(scored.cumsum() - 1).clip(0)] for role, own in said.items()}
         order = np.random.default_rng(seed).permutation(len(values))
         columns = schema.outcomes.columns if isinstance(schema.outcomes, Table) else ()
         for at in (at for at, column in enumerate(columns) if column.classes):
             # One row of each class is in every training set, or the class could not be scored.
             scored[order[np.unique(values[order, at], return_index=True)[1]]] = False
-        tests = cut(order[scored[order]], count)
+        tests = _cut_by_role(order[scored[order]], count, said)
         # What is modelled must not depend on the fold: without its one 2, a column is 0/1 classes.
         kinds = {c.name: c.kind for c in columns if not (classes and c.classes)}
-        pinned = {"types": {**(reading.get("types") or {}), **kinds}}
+        pinned: dict[str, Any] = {"types": {**(reading.get("types") or {}), **kinds}}
+        if "time" in beside and isinstance(schema.inputs, Table):  # It has become a column.
+            pinned["time"] = beside.pop("time").name
         data, y = (outcomes, None) if inputs is None else (inputs, outcomes)
-        return cls(schema, data, y, tests, pinned)
+        return cls(schema, data, y, tests, pinned, said, beside)
 
     @property
     def rows(self) -> int:
@@ -92,12 +108,32 @@ class Folds:
         family.start_from(torch.as_tensor(table.values(self.y)))
         return bool(family.heaps.any())
 
-    def take(self, rows: np.ndarray) -> tuple[Any, Any]:
-        return _taken(self.data, rows), _taken(self.y, rows)
+    def take(self, rows: np.ndarray) -> tuple[Any, Any, dict[str, Any]]:
+        """The data, the outcomes, and the roles that go beside them."""
+        beside = {role: own.array[rows] for role, own in self.beside.items()}
+        return _taken(self.data, rows), _taken(self.y, rows), beside
 
-    def without(self, rows: np.ndarray) -> tuple[Any, Any]:
-        data, y = self.take(np.setdiff1d(np.arange(self.rows), rows))
-        return data, None if self.schema.targets else y
+    def without(self, rows: np.ndarray) -> tuple[Any, Any, dict[str, Any]]:
+        """What a fit that is judged on these rows may see."""
+        if (time := self.values.get("time")) is not None:
+            kept = time < time[rows].min()
+        else:
+            unit = self.values.get("group", np.arange(self.rows))
+            kept = ~np.isin(unit, unit[rows])
+        data, y, beside = self.take(np.flatnonzero(kept))
+        return data, None if self.schema.targets else y, beside
+
+
+def _cut_by_role(order: np.ndarray, count: Any, said: Values) -> list[np.ndarray]:
+    tests, wanted = cut(order, count), _USUAL_FOLDS if count == "auto" else int(count)
+    if "time" in said:
+        spans = in_time_order(said["time"][order], len(order), wanted)
+        return [np.sort(order[held]) for _, held in spans]
+    if "group" not in said:
+        return tests
+    groups = pd.unique(said["group"][order])
+    parts = np.array_split(groups, min(wanted, len(groups)))
+    return [np.sort(order[np.isin(said["group"][order], part)]) for part in parts]
 
 
 def _taken(values: Any, rows: np.ndarray) -> Any:

@@ -2,16 +2,13 @@
 
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from guides.catalogue import Choice
 from zoo.api.settings import of_model
-from zoo.compile.tracing import TraceError
 from zoo.data.messages import listing
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc.draws import Draws
-from zoo.mcmc.network import Potential, run_chains
+from zoo.mcmc.network import sampled
 from zoo.models.recipe import Recipe
 from zoo.options import require
 from zoo.preparation import columns
@@ -20,12 +17,11 @@ from zoo.results.diagnosing import examined
 from zoo.runtime.isolation import isolated
 from zoo.training.member import MemberSpec
 from zoo.tuning.defaults import Options
+from zoo.tuning.pooling import pool
 
 CHAINS, DRAWS, FEWEST_DRAWS = 2, 300, 4
 MOST_WEIGHTS, MOST_WORK = 2000, 10_000_000
 """The work of one gradient is rows times weights."""
-FEWEST_DRAWS_TO_COMPILE = 300
-"""Over all chains of a network, whose draws each take hundreds of gradients."""
 _INSTEAD = "Use a guide, such as mean-field"
 
 
@@ -53,26 +49,9 @@ def sample(
         recipe = model.for_sampler(layout)
         _check_size(recipe.program(layout).sites.size, layout.rows)
         spec = MemberSpec(recipe, layout, Choice(Draws, {"count": draws}), False)
-        members, rows = spec.build(range(chains), where), batch.to(where)
-        for member in members:
-            member.model.start_from(rows)
-        long = len(members[0].model.sites.shapes) > 2 and draws * chains >= FEWEST_DRAWS_TO_COMPILE
-        compiles = long if options.compile == "auto" else options.compile
-        with tqdm(
-            total=2 * draws * chains, unit=" draws", disable=not progress, leave=False
-        ) as bar:
-            try:
-                potential = Potential(
-                    members[0],
-                    rows,
-                    kl_weight,
-                    "compiled" if compiles else "traced",
-                    lambda: bar.set_description_str("compiling"),
-                )
-            except TraceError as error:
-                raise DataError(f"nuts cannot run this network: {error}. {_INSTEAD}.") from error
-            bar.set_description_str("nuts")
-            traces = run_chains(members, potential, bar.update)
+        rows = batch.to(where)
+        members, history, path = sampled(spec, rows, chains, kl_weight, options.compile, progress)
+    pool(members, rows)
     settings = of_model(spec, members[0].model) | {
         "guide": "nuts",
         "kl_weight": kl_weight,
@@ -82,11 +61,11 @@ def sample(
         "recalibrated": False,
         "interrupted": False,
         "device": str(where),
-        "compile": potential.path == "compiled",
+        "compile": path == "compiled",
         "standardize": bool(reading["standardize"]) and not recipe.keeps_units,
         "seed": seed,
+        **{role: column.name for role, column in schema.roles},
     }
-    history = {name: trace.flatten().numpy() for name, trace in traces.items()}
     record = Record(schema, spec, members, settings, history, mixed(members, batch), [], batch)
     return examined(record, None)
 

@@ -10,7 +10,7 @@ from zoo.cli.explore import demo, list_choices
 from zoo.cli.fit import fit
 from zoo.cli.generate import generate, impute
 from zoo.cli.judge import compare, report
-from zoo.cli.predict import predict, simulate
+from zoo.cli.predict import evaluate, explain, predict, simulate
 from zoo.cli.wording import as_flags
 from zoo.errors import Notice, TrainingError
 
@@ -51,7 +51,19 @@ def _show_once(shown: set[str], message: Any, category: type[Warning], *_: Any) 
 
 @click.group(
     cls=PlainSpoken,
-    commands=[fit, predict, generate, impute, simulate, compare, report, list_choices, demo],
+    commands=[
+        fit,
+        predict,
+        evaluate,
+        explain,
+        generate,
+        impute,
+        simulate,
+        compare,
+        report,
+        list_choices,
+        demo,
+    ],
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
 )
 @click.version_option(package_name="pyro-zoo")

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from zoo.cli.options import PARSING, given
+from zoo.cli.options import COLUMNS, PARSING, TRAINING, given
 from zoo.cli.values import PathType
 from zoo.errors import DataError
 
@@ -22,6 +22,19 @@ def source(path: Path, options: dict[str, Any]) -> os.PathLike[str]:
 
     parsing = given(options, PARSING)
     return Configured(path, parsing) if parsing else path
+
+
+def held_out_file(options: dict[str, Any]) -> Path | None:
+    given = options["validation"]
+    return Path(given).expanduser() if isinstance(given, str) and Path(given).suffix else None
+
+
+def training(options: dict[str, Any]) -> dict[str, Any]:
+    """The options of `zoo.fit` that were set. A file of held-out rows is parsed as the data is."""
+    path = held_out_file(options)
+    return given(options, COLUMNS | TRAINING) | (
+        {"validation": source(path, options)} if path else {}
+    )
 
 
 def refuse_overwriting(output: Path | None, *inputs: Path | None) -> None:

@@ -10,7 +10,7 @@ import click
 from click import option
 
 import zoo
-from zoo.cli.files import refuse_overwriting, source
+from zoo.cli.files import held_out_file, refuse_overwriting, source, training
 from zoo.cli.options import COLUMNS, PARSING, RECIPE, TRAINING, by_name, flags, given
 from zoo.cli.values import PathType
 from zoo.cli.wording import as_flags
@@ -41,7 +41,7 @@ def fit(
     DATA is a table (.csv, .tsv, .xlsx, .parquet), an array (.npy, .npz) or a folder of images.
     A recurrent model takes one table for each sequence. Options left out are settled from the data.
     """
-    refuse_overwriting(output, *data)
+    refuse_overwriting(output, *data, held_out_file(options))
     if checkpoint and checkpoint.resolve() == output.resolve():
         raise DataError("--checkpoint and -o name the same file. Give each its own.")
     first = os.environ.get("RANK", "0") == "0"
@@ -53,7 +53,7 @@ def fit(
     if len(data) > 1 and not recipe.reads_sequences:
         raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
     tables = [source(path, options) for path in data]
-    rows, settings = tables if len(tables) > 1 else tables[0], given(options, COLUMNS | TRAINING)
+    rows, settings = tables if len(tables) > 1 else tables[0], training(options)
     result = zoo.fit(recipe, guide, rows, progress=not quiet, checkpoint=checkpoint, **settings)
     if first:
         result.save(output)

@@ -7,9 +7,17 @@ import click
 from click import option
 
 import zoo
-from zoo.cli.files import check_table_output, refuse_overwriting, saved_fit, source, table_output
+from zoo.cli.files import (
+    check_table_output,
+    held_out_file,
+    refuse_overwriting,
+    saved_fit,
+    source,
+    table_output,
+    training,
+)
 from zoo.cli.fit import recipe_named
-from zoo.cli.options import COLUMNS, PARSING, TRAINING, flags, given
+from zoo.cli.options import COLUMNS, PARSING, TRAINING, flags
 from zoo.cli.values import PathType, number_or_word
 from zoo.cli.wording import as_flags
 from zoo.errors import DataError
@@ -43,13 +51,13 @@ def compare(
     """Rank pairs of a model and a guide on held-out rows of DATA. Prints CSV unless -o is given."""
     from zoo.data import write_table
 
-    check_table_output(output, data)
+    check_table_output(output, data, held_out_file(options))
     if save:
-        refuse_overwriting(save, data)
+        refuse_overwriting(save, data, held_out_file(options))
         check_writable(save)
         if output and output.resolve() == save.resolve():
             raise DataError("-o and --save name the same file. Give each its own.")
-    named, settings = {text: _pair(text) for text in pairs}, given(options, COLUMNS | TRAINING)
+    named, settings = {text: _pair(text) for text in pairs}, training(options)
     rows = source(data, options)
     table = zoo.compare(named or None, rows, folds=folds, progress=not quiet, **settings)
     best = table.pop("fit").iloc[0]

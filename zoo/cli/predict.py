@@ -1,4 +1,4 @@
-"""`zoo predict` and `zoo simulate`: outcomes with error bars, from a saved fit."""
+"""`zoo predict`, `evaluate`, `explain` and `simulate`: what a saved fit says of outcomes."""
 
 from pathlib import Path
 from typing import Any
@@ -9,11 +9,51 @@ from click import option
 import zoo
 from zoo.cli.files import check_table_output, saved_fit, source, table_output
 from zoo.cli.options import PARSING, flags
-from zoo.cli.values import PathType
+from zoo.cli.values import PathType, levels
 from zoo.errors import DataError
 
 _draws = option("--draws", type=int, metavar="N", help="Weight draws to mix.")
+_level = option("--level", default=0.9, metavar="X", help="Of the interval from low to high.")
 _seed = option("--seed", default=0, metavar="N", help="Of the draws.")
+
+
+@click.command()
+@saved_fit
+@click.argument("data", type=PathType())
+@table_output
+@_level
+@option("--quantiles", type=levels, metavar="Q,Q", help="Adds a column for each, such as 0.1,0.9.")
+@_draws
+@_seed
+@flags(PARSING)
+def predict(
+    path: Path,
+    data: Path,
+    output: Path | None,
+    level: float,
+    quantiles: tuple[float, ...] | None,
+    draws: int | None,
+    seed: int,
+    **parsing: Any,
+) -> None:
+    """Predict each row of DATA, with error bars. Prints CSV unless -o is given."""
+    from zoo.data import write_table
+
+    check_table_output(output, path, data)
+    prediction = _with_outcome(path).predict(source(data, parsing), draws=draws, seed=seed)
+    write_table(prediction.to_frame(level, quantiles=quantiles or ()), output)
+
+
+def _with_outcome(path: Path) -> Any:
+    from zoo.results.sequence import SequenceFit
+    from zoo.results.supervised import OutcomeFit
+
+    fit = zoo.load(path)
+    if isinstance(fit, SequenceFit):
+        raise DataError(f"{path} is a fit to sequences. Use `zoo simulate`.")
+    if not isinstance(fit, OutcomeFit):
+        raise DataError(f"{path} has no outcome to predict. Use `zoo generate`, or fit a --target.")
+    return fit
 
 
 @click.command()
@@ -23,21 +63,47 @@ _seed = option("--seed", default=0, metavar="N", help="Of the draws.")
 @_draws
 @_seed
 @flags(PARSING)
-def predict(
+def evaluate(
     path: Path, data: Path, output: Path | None, draws: int | None, seed: int, **parsing: Any
 ) -> None:
-    """Predict each row of DATA, with error bars. Prints CSV unless -o is given."""
+    """Score a fit on DATA, rows that it has not seen. Prints CSV unless -o is given."""
+    import pandas as pd
+
     from zoo.data import write_table
-    from zoo.results.sequence import SequenceFit
-    from zoo.results.supervised import OutcomeFit
 
     check_table_output(output, path, data)
-    fit = zoo.load(path)
-    if isinstance(fit, SequenceFit):
-        raise DataError(f"{path} is a fit to sequences. Use `zoo simulate`.")
-    if not isinstance(fit, OutcomeFit):
-        raise DataError(f"{path} has no outcome to predict. Use `zoo generate`, or fit a --target.")
-    write_table(fit.predict(source(data, parsing), draws=draws, seed=seed).to_frame(), output)
+    scores = zoo.load(path).evaluate(source(data, parsing), draws=draws, seed=seed)
+    write_table(pd.DataFrame([scores]), output)
+
+
+@click.command()
+@saved_fit
+@click.argument("data", type=PathType(), required=False)
+@option("--effect", "column", metavar="COL", help="Give this column's effect.")
+@table_output
+@_level
+@flags(PARSING)
+def explain(
+    path: Path,
+    data: Path | None,
+    column: str | None,
+    output: Path | None,
+    level: float,
+    **parsing: Any,
+) -> None:
+    """Say what drives a fit: each column's importance on DATA, or with no DATA its parameters.
+
+    Prints CSV unless -o is given.
+    """
+    from zoo.data import write_table
+
+    check_table_output(output, path, data)
+    fit, rows = _with_outcome(path), data and source(data, parsing)
+    if column is not None:
+        table = fit.effect(column, rows, level=level).reset_index(drop=True)
+    else:
+        table = (fit.importance(rows, level=level) if rows else fit.summary(level)).reset_index()
+    write_table(table, output)
 
 
 @click.command()

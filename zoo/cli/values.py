@@ -44,6 +44,17 @@ def size_or_sizes(text: str) -> int | tuple[int, ...] | str:
     return found[0] if isinstance(found, tuple) and len(found) == 1 else found
 
 
+def levels(text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise click.BadParameter(f"expected levels such as 0.1,0.5,0.9, not {text!r}.") from None
+
+
+def one_or_by_column(texts: tuple[str, ...], flag: str) -> str | dict[str, str]:
+    return assignments(texts, flag) if not texts or "=" in "".join(texts) else texts[-1]
+
+
 def assignments(
     texts: tuple[str, ...], flag: str, is_column: Callable[[str], bool] = lambda name: True
 ) -> dict[str, str]:

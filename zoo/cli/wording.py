@@ -5,12 +5,14 @@ import shlex
 
 from zoo.cli.options import COLUMNS, PARSING, RECIPE, TRAINING, by_name
 
-_OTHERS = ("--checkpoint", "--folds", "--draws", "--given", "--history", "-n")
+_OTHERS = ("--checkpoint", "--folds", "--draws", "--given", "--history", "--level", "-n")
 _OPTIONS = by_name(PARSING | COLUMNS | RECIPE | TRAINING | {flag: {} for flag in _OTHERS})
 _PHRASES = {
     "diagnose()": "`zoo report`",
     ", or give its values as y": "",
     " (or give y)": "",
+    **{f" (or give {role}=...)": "" for role in ("exposure", "event", "group", "time")},
+    "q must be": "--quantiles must be",
     "Give steps, and any past as history": "Give --steps, and any past as --history",
 }
 _NAME = "|".join(_OPTIONS)

@@ -8,7 +8,13 @@ import numpy as np
 import pandas as pd
 
 from zoo.data.columns.column import Kind
-from zoo.data.columns.describing import describe_outcomes, describe_table, settle_outcomes
+from zoo.data.columns.describing import (
+    Classes,
+    describe_outcomes,
+    describe_table,
+    said,
+    settle_outcomes,
+)
 from zoo.data.columns.kinds import labels_images
 from zoo.data.columns.table import Table
 from zoo.data.images import Images
@@ -17,7 +23,8 @@ from zoo.data.reading.cells import changed, declared_labels
 from zoo.data.reading.files import several
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_images, is_numeric, named, native
-from zoo.data.schema import Codec, Schema, check_lengths, check_order
+from zoo.data.roles import check_order
+from zoo.data.schema import Codec, Schema, check_lengths
 from zoo.data.spelling import fold, require
 from zoo.errors import DataError, notify
 
@@ -35,20 +42,19 @@ def prepare(
     types: Mapping[Any, str] | None = None,
     standardize: bool = True,
     latent: bool = False,
-    classes: bool | None = None,
+    classes: Classes = None,
+    keep: Iterable[str] = (),
 ) -> tuple[Schema, Any, Any]:
     """Describe training data. Returns the schema, and the inputs and outcomes for its codecs.
 
     With no outcome, a `latent` model's outcomes are all of the data and its inputs are None.
-    `classes` makes outcomes classes (True) or numbers (False) whatever they look like.
+    `classes` makes outcomes classes (True) or numbers (False) whatever they look like: all, or
+    each that it names. An input in `keep` is never taken for an identifier.
     """
     targets, dropped, declared = several(target), several(drop), checked_kinds(types or {})
-    labelled = {fold(name) for name, kind in declared.items() if kind == "category"}
-    labelled |= set(map(fold, targets)) if classes else set()
+    labelled = _labelled(targets, declared, classes)
     check_order(data, y)
-    data = native(
-        data, lambda name: fold(name) in labelled | set(map(fold, dropped)), empty_rows=False
-    )
+    data = readable(data, targets, dropped, declared, classes)
     if y is not None and targets:
         raise DataError("Give the outcome as y or as target, not both.")
     if isinstance(data, LabelledImages):
@@ -115,7 +121,7 @@ def prepare(
         modelled, plain = outcomes is None, is_numeric(data)
         if isinstance(outcomes, Images) and len(offered) == 1 and labels_images(x[offered[0]]):
             kinds.setdefault(offered[0], "category")
-        x, columns = describe_table(x, offered, kinds, standardize, modelled, plain)
+        x, columns = describe_table(x, offered, kinds, standardize, modelled, plain, keep)
         wider = (offered, [name for name in names if name not in targets], names)
         layouts = dict.fromkeys(tuple(layout) for layout in wider if len(layout) > len(columns))
         rest = Table(columns, tuple(layouts), _form(data))
@@ -126,6 +132,19 @@ def prepare(
     if outcomes is None:
         return Schema(None, rest), None, x
     return Schema(rest, outcomes, tuple(targets)), x, out
+
+
+def _labelled(target: Any, types: Mapping[Any, Kind], classes: Classes) -> set[str]:
+    names = [name for name, kind in types.items() if kind == "category"]
+    return set(map(fold, names + [name for name in several(target) if said(classes, name)]))
+
+
+def readable(
+    data: Any, target: Any, unparsed: Any, types: Mapping[Any, Kind], classes: Classes
+) -> Any:
+    """Training data as `native` gives it, with a file's labels kept as they are written."""
+    verbatim = _labelled(target, types, classes) | set(map(fold, unparsed))
+    return native(data, lambda name: fold(name) in verbatim, empty_rows=False)
 
 
 def checked_kinds(types: Mapping[Any, Any]) -> dict[Any, Kind]:

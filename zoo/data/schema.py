@@ -1,18 +1,21 @@
 """What a fit remembers of its data, in a form that JSON holds."""
 
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from zoo.data import roles
 from zoo.data.arrays import Arrays
 from zoo.data.columns.column import Column
 from zoo.data.columns.table import Table
 from zoo.data.images import Images
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import named, native
-from zoo.data.spelling import require
+from zoo.data.roles import Values
+from zoo.data.spelling import find, require
 from zoo.errors import DataError
 
 Codec = Table | Images
@@ -23,18 +26,6 @@ def check_lengths(rows: int, outcomes: int) -> None:
         raise DataError(f"The data has {rows} rows but y has {outcomes}. Give one outcome a row.")
 
 
-def check_order(data: Any, y: Any) -> None:
-    """Refuse rows that pair one way by label and another by position: either may be meant."""
-    if not (isinstance(data, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
-        return
-    if len(data) != len(y) or data.index.equals(y.index) or set(data.index) != set(y.index):
-        return
-    raise DataError(
-        "y has the data's index in another order. Give y.loc[data.index] to pair the rows by "
-        "label, or y.to_numpy() to pair them by position."
-    )
-
-
 @dataclass(frozen=True)
 class Schema:
     """The codecs of a fit. `targets` names the outcomes if they were columns of the data."""
@@ -42,12 +33,64 @@ class Schema:
     inputs: Codec | Arrays | None
     outcomes: Codec
     targets: tuple[str, ...] = ()
+    roles: tuple[tuple[str, Column], ...] = ()
+    """Each of `zoo.data.roles.ROLES` that the fit was given, with its column."""
+
+    def read(self, data: Any, empty_rows: bool = True) -> Any:
+        """New data as `native` gives it, with a file's labels kept as they are written."""
+        tables = [codec for codec in (self.inputs, self.outcomes) if isinstance(codec, Table)]
+        return native(data, lambda name: all(own.as_text(name) for own in tables), empty_rows)
+
+    def with_roles(
+        self, data: Any, given: Mapping[str, Any], needed: Collection[str]
+    ) -> tuple[Any, dict[str, pd.Series]]:
+        """Data that was `read`, with its time as an input, and the columns of the `needed` roles.
+
+        Each is `given` as values or a name, or else is the column that training had.
+        """
+        given, columns, found = roles.check_known(given), dict(self.roles), {}
+        for role in given.keys() - columns.keys() - {"sample_weight"}:
+            raise DataError(f"This fit was made without `{role}`, so it takes none.")
+        if not (wanted := [role for role in needed if role in given or role in columns]):
+            return data, found
+        assert self.inputs is not None
+        frame = self._named(data.images if isinstance(data, LabelledImages) else data)
+        for role in wanted:
+            own = given[role] if role in given else columns[role].name
+            if role in given and not isinstance(own, str):
+                found[role] = roles.given_series(role, own, data, len(frame))
+            elif role != "sample_weight" or role in given or find([own], list(frame.columns))[0]:
+                purpose = f"which holds each row's {role} (or give {role}=...)"
+                found[role] = frame[require([own], list(frame.columns), purpose)[0]]
+        if "time" in given.keys() & found.keys() and isinstance(self.inputs, Table):
+            data = frame.assign(**{columns["time"].name: found["time"].array})
+        return data, found
+
+    def _named(self, data: Any) -> pd.DataFrame:
+        """The rows under the names that training had for their columns."""
+        if isinstance(data, pd.Series) and data.index.inferred_type == "string":
+            return native(data.to_dict())
+        if isinstance(data, pd.DataFrame):
+            return named(data, "x")
+        if not isinstance(table := self.inputs, Table):
+            return pd.DataFrame(index=pd.RangeIndex(len(data)))
+        timeless = tuple(name for name in table.names if name != "time")
+        names = {len(own): own for own in (timeless, tuple(table.names), *table.layouts)}
+        if np.ndim(data) == 1 and 1 in names and len(data) not in names.keys() - {1}:
+            data = np.asarray(data)[:, None]
+        rows = np.atleast_2d(data)
+        if rows.ndim > 2 or rows.shape[1] not in names:
+            table.count(data)  # which says what is wrong
+        return pd.DataFrame(rows, columns=names[rows.shape[1]])
+
+    def role_values(self, found: Mapping[str, pd.Series]) -> Values:
+        columns = {"sample_weight": Column("sample_weight")} | dict(self.roles)
+        return {role: roles.values(role, columns[role], own) for role, own in found.items()}
 
     def split(self, data: Any, y: Any = None) -> tuple[Any, Any]:
         """The inputs and outcomes of new data, for scoring. No row is left out."""
-        check_order(data, y)
-        tables = [codec for codec in (self.inputs, self.outcomes) if isinstance(codec, Table)]
-        data = native(data, lambda name: all(table.as_text(name) for table in tables), y is None)
+        roles.check_order(data, y)
+        data = self.read(data, y is None)
         if isinstance(data, LabelledImages):
             data, y = data.images, data.labels if y is None and self.inputs else y
         if self.inputs is None:
@@ -79,7 +122,8 @@ class Schema:
     def from_dict(cls, stored: dict[str, Any]) -> "Schema":
         try:
             inputs = None if stored["inputs"] is None else _codec(stored["inputs"])
-            return cls(inputs, _codec(stored["outcomes"]), tuple(stored.get("targets", ())))
+            rest = (tuple(map(_frozen, stored.get(name, ()))) for name in ("targets", "roles"))
+            return cls(inputs, _codec(stored["outcomes"]), *rest)
         except (KeyError, TypeError, AttributeError) as error:
             raise DataError(
                 f"The stored schema is damaged or from a newer version ({error!r})."
@@ -96,7 +140,7 @@ def _plain(value: Any) -> Any:
 def _frozen(value: Any) -> Any:
     if isinstance(value, dict):
         return Column(**{name: _frozen(item) for name, item in value.items()})
-    return tuple(map(_frozen, value)) if isinstance(value, list) else value
+    return tuple(map(_frozen, value)) if isinstance(value, list | tuple) else value
 
 
 def _codec(stored: dict[str, Any]) -> Any:

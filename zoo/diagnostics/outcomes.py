@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtri
-from scipy.stats import lmoment
+from scipy.stats import lmoment, rankdata
 
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 
@@ -136,6 +136,16 @@ def class_shares(probs: np.ndarray, codes: np.ndarray, seen: bool = False) -> Ch
             f"expects {replicated[worst]:.0%}. Train longer, or on rows with this mix of classes."
         )
     return Check(name, passed, message, gap)
+
+
+def worth_keeping(values: np.ndarray, group: np.ndarray) -> np.ndarray:
+    """The first n/(1 + (n − 1)ρ) of a group's n rows, for the intraclass correlation ρ."""
+    ranks = rankdata(np.nan_to_num(values, nan=0.5))
+    ranks, sizes = ranks - ranks.mean(), np.bincount(group)
+    products = np.square(np.bincount(group, ranks)).sum() - ranks @ ranks
+    rho = np.clip(products / max((sizes * (sizes - 1)).sum() * ranks.var(), 1e-9), 0, 1)
+    place = np.argsort(np.argsort(group, kind="stable")) - (sizes.cumsum() - sizes)[group]
+    return place < (sizes / (1 + (sizes - 1) * rho))[group]
 
 
 def relative_crps(crps: np.ndarray, y: np.ndarray) -> float:

@@ -137,8 +137,12 @@ def loss(
     history_loss: np.ndarray,
     across: str = "step (the level jumps where tuning changes the regulariser)",
     up: str = "loss (nats per row)",
+    held_out: np.ndarray | None = None,
 ) -> Figure:
-    """The loss per step and its running median, scaled so that the start does not hide the end."""
+    """The loss per step and its running median, scaled so that the start does not hide the end.
+
+    `held_out` has a row (step, score) for each time that held-out rows were scored.
+    """
     figure, (ax,) = panels(1, (7, 3.6))
     values = np.asarray(history_loss, float)
     steps = np.flatnonzero(np.isfinite(values))
@@ -150,6 +154,11 @@ def loss(
         bottom, top = np.quantile(values[steps], [0, 0.98])
         if top > bottom:
             ax.set_ylim(bottom - 0.05 * (top - bottom), top + 0.25 * (top - bottom))
+    if held_out is not None:
+        right = ax.twinx()
+        right.plot(held_out[:, 0], -held_out[:, 1], "o-", color=ACCENT, ms=3, lw=1)
+        right.set_ylabel("held-out loss", color=ACCENT)
+        right.spines["top"].set_visible(False)
     ax.set(xlabel=across, ylabel=up)
     return figure.literal()
 

@@ -1,8 +1,10 @@
-"""Scores for class probabilities: `probs` is (rows, classes), `codes` the true column per row."""
+"""Scores of classes and ranks: `probs` is (rows, classes), `codes` the true column per row."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+
+Weights = np.ndarray | None
 
 
 class Reliability(NamedTuple):
@@ -13,25 +15,49 @@ class Reliability(NamedTuple):
     accuracy: np.ndarray
 
 
-def reliability(probs: np.ndarray, codes: np.ndarray, bins: int = 15) -> Reliability:
+def reliability(
+    probs: np.ndarray, codes: np.ndarray, bins: int = 15, weights: Weights = None
+) -> Reliability:
     """Mean confidence and accuracy in equal-width bins (low, high] of confidence."""
     confidence = np.max(probs, axis=1).astype(float)
     correct = np.argmax(probs, axis=1) == codes
-    _, group, rows = np.unique(
-        np.ceil(confidence * bins).clip(1, bins), return_inverse=True, return_counts=True
-    )
+    group = np.unique(np.ceil(confidence * bins).clip(1, bins), return_inverse=True)[1]
+    rows, each = np.bincount(group, weights), 1 if weights is None else weights
     return Reliability(
-        rows, np.bincount(group, confidence) / rows, np.bincount(group, correct) / rows
+        rows, *(np.bincount(group, each * own) / rows for own in (confidence, correct))
     )
 
 
-def expected_calibration_error(probs: np.ndarray, codes: np.ndarray, bins: int = 15) -> float:
+def expected_calibration_error(
+    probs: np.ndarray, codes: np.ndarray, bins: int = 15, weights: Weights = None
+) -> float:
     """ECE = Σ_b (n_b / n) |accuracy_b − confidence_b| (Guo et al., 2017)."""
-    rows, confidence, accuracy = reliability(probs, codes, bins)
+    rows, confidence, accuracy = reliability(probs, codes, bins, weights)
     return float(np.average(np.abs(accuracy - confidence), weights=rows))
 
 
-def brier(probs: np.ndarray, codes: np.ndarray) -> float:
+def brier(probs: np.ndarray, codes: np.ndarray, weights: Weights = None) -> float:
     """Mean over rows of Σ_c (p_c − [c is true])², between 0 and 2 (Brier, 1950)."""
     truth = np.arange(np.shape(probs)[1]) == np.asarray(codes)[:, None]
-    return float(np.square(np.asarray(probs, float) - truth).sum(axis=1).mean())
+    return float(np.average(np.square(np.asarray(probs, float) - truth).sum(1), weights=weights))
+
+
+def concordance(risk: np.ndarray, y: np.ndarray, event: np.ndarray, weights: np.ndarray) -> float:
+    """Of pairs whose order is known, the share in which the smaller outcome had the higher risk.
+
+    This is Harrell's C. Beyond 5,000 events, an even sample of them is paired with every row.
+    """
+    first, right, pairs = np.flatnonzero(event), 0.0, 0.0
+    for at in first[:: 1 + len(first) // 5000]:
+        later = weights[at] * weights * ((y > y[at]) | ((y == y[at]) & ~event))
+        right, pairs = right + later @ (np.sign(risk[at] - risk) + 1) / 2, pairs + later.sum()
+    return float(right / pairs) if pairs else np.nan
+
+
+def weighted_mean(values: np.ndarray, weights: np.ndarray, groups: Any) -> tuple[float, float, int]:
+    """With its standard error and that error's degrees of freedom. A group's rows err together."""
+    mean = np.average(values, weights=weights)
+    parts = weights * (values - mean) / weights.sum()
+    if groups is not None and len(np.unique(groups)) > 1:
+        parts = np.bincount(np.unique(groups, return_inverse=True)[1], parts)
+    return mean, np.sqrt(parts @ parts * len(parts) / (len(parts) - 1)), len(parts) - 1

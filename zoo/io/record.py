@@ -4,10 +4,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
+import torch
 
 from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.diagnostics import Check
+from zoo.predictive.conformal import Calibration
 from zoo.training.member import Member, MemberSpec
 
 
@@ -25,3 +27,11 @@ class Record:
     """The encoded training rows, unless the fit was saved without them."""
     summary: dict[str, np.ndarray] = field(default_factory=dict)
     """What later checks need to know about the training rows. It is small, and holds no row."""
+
+    @property
+    def calibration(self) -> Calibration | None:
+        """What `fit.calibrate` found."""
+        if "conformal_knots" not in self.summary:
+            return None
+        found = (self.summary[f"conformal_{name}"] for name in Calibration._fields)
+        return Calibration(*map(torch.as_tensor, found))

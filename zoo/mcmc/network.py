@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
+from tqdm.auto import tqdm
 
 from guides.sites import init_like_network, is_real
 from zoo.compile import tracing
@@ -16,7 +17,7 @@ from zoo.contracts import Batch
 from zoo.errors import DataError
 from zoo.mcmc import nuts
 from zoo.models.handlers import traced
-from zoo.training.member import Member
+from zoo.training.member import Member, MemberSpec, start_from
 from zoo.training.objective import log_joint
 from zoo.training.step import runner
 
@@ -25,6 +26,8 @@ Hook = Callable[[], Any]
 NOISE_PRIOR = 2.0
 """The standard deviation of a Normal prior on each log scale or log shape, around its start."""
 _TREE_DEPTH = 8
+_FEWEST_DRAWS_TO_COMPILE = 300
+"""Over all chains of a network, whose draws each take hundreds of gradients."""
 
 
 class Potential:
@@ -81,7 +84,7 @@ def _hold_noise(members: Sequence[Member]) -> None:
         vector_to_parameters(median.clone(), member.model.likelihood.parameters())
 
 
-def run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> dict[str, Tensor]:
+def _run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> dict[str, Tensor]:
     """Fill each member's `Draws` with a chain, after a warm-up as long. Call it under `isolated`.
 
     Returns each draw's potential and log likelihood, per row: (chains, draws).
@@ -113,3 +116,26 @@ def run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> d
     _hold_noise(members)
     energy, fit = (torch.stack(history) / members[0].model.layout.rows).unbind(-1)
     return {"loss": energy, "likelihood": fit}
+
+
+def sampled(
+    spec: MemberSpec, rows: Batch, chains: int, kl_weight: float, compiles: Any, progress: bool
+) -> tuple[list[Member], dict[str, np.ndarray], str]:
+    """A member for each chain, their history, and the path that ran. Call it under `isolated`."""
+    members, draws = spec.build(range(chains), rows.x.device), spec.choice.options["count"]
+    start_from(members, rows)
+    if compiles == "auto":
+        deep = len(members[0].model.sites.shapes) > 2
+        compiles = deep and draws * chains >= _FEWEST_DRAWS_TO_COMPILE
+    with tqdm(total=2 * draws * chains, unit=" draws", disable=not progress, leave=False) as bar:
+        try:
+            path = "compiled" if compiles else "traced"
+            say = bar.set_description_str
+            potential = Potential(members[0], rows, kl_weight, path, lambda: say("compiling"))
+        except tracing.TraceError as error:
+            raise DataError(
+                f"nuts cannot run this network: {error}. Use a guide, such as mean-field."
+            ) from error
+        say("nuts")
+        traces = _run_chains(members, potential, bar.update)
+    return members, {name: own.flatten().numpy() for name, own in traces.items()}, potential.path

@@ -1,5 +1,6 @@
 """The Bayesian neural network."""
 
+import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any, Self
@@ -17,6 +18,10 @@ from zoo.models.program import shortcut
 from zoo.models.recipe import NetworkRecipe
 from zoo.options import is_positive, require, require_flag
 
+_ROWS_PER_INPUT, _MOST_COEFFICIENTS = 5, 200
+_WIDE_PRIOR = 5.0
+"""The deviation of a regression's standardised coefficients."""
+
 
 class BNNModel(NetworkProgram):
     """w ~ p(w);  yₙ ~ p(y | network(w, xₙ))."""
@@ -32,6 +37,15 @@ class BNNModel(NetworkProgram):
         return self.network(weights, self.given(x))
 
 
+class LinearModel(BNNModel):
+    """With no hidden layer the posterior is nearly Normal, so the plain ELBO needs no tempering."""
+
+    is_linear = True
+
+    def defaults(self) -> TrainingDefaults:
+        return replace(super().defaults(), kl_weights=(1.0,))
+
+
 class GatedModel(BNNModel):
     """The same program on the network for tables, which trains in one short run."""
 
@@ -45,6 +59,10 @@ class GatedModel(BNNModel):
         self.network.start_from(self.given(rows.x), self.layout.rows)
         self.likelihood.start_from(rows.y)
         self.network.baseline[:] = self.likelihood.baseline(rows.y)
+
+    def extend_to(self, rows: Batch) -> None:
+        super().extend_to(rows)
+        self.network.features.extend_to(self.given(rows.x))
 
     def defaults(self) -> TrainingDefaults:
         rows, hidden = self.layout.rows, [f"layer{i}.weight" for i in range(self.network.depth - 1)]
@@ -149,7 +167,18 @@ class BNN(NetworkRecipe):
             else bool(self.gated)
         )
 
+    def _is_regression(self, layout: Layout) -> bool:
+        """Whether it is linear with rows to spare, so that no coefficient needs shrinking."""
+        plain = self.hidden == () and self.bins in ("auto", 0) and self.gated is not True
+        width = math.prod(layout.inputs or ())
+        few = (
+            width * max(1, *layout.classes) <= _MOST_COEFFICIENTS and len(layout.inputs or ()) == 1
+        )
+        return plain and few and layout.standardized and layout.rows >= _ROWS_PER_INPUT * width
+
     def usual_guide(self, layout: Layout) -> str:
+        if self._is_regression(layout):
+            return "full-rank"
         return "dropout" if self._gates(layout) and self.hidden != () else self.guide
 
     @property
@@ -167,7 +196,9 @@ class BNN(NetworkRecipe):
         if isinstance(bins, str):
             most = min(16, layout.rows // 20, 512 // max(1, len(layout.continuous)))
             bins = most if gated and most > 1 else 0
+        wide = _WIDE_PRIOR * math.prod(layout.inputs or ()) ** 0.5
         return replace(self, bins=int(bins) if layout.continuous else 0, gated=gated)._settled(
+            prior_scale=round(wide, 1) if self._is_regression(layout) else "auto",
             hidden=(128,) if images else (16, 16) if compact else (64, 64) if gated else (50, 50),
             convolutional=images,
             activation="silu" if gated else "relu",
@@ -211,4 +242,6 @@ class BNN(NetworkRecipe):
                 network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
             else:
                 network = Dense(sizes, self.activation, example.dim() - 1)
-        return BNNModel(layout, self._priors(network, learn_prior), network, likelihood)
+        linear = type(network) is Dense and not hidden
+        kind = LinearModel if linear else BNNModel
+        return kind(layout, self._priors(network, learn_prior), network, likelihood)

@@ -91,6 +91,11 @@ class Features(nn.Module):
             self.whiten[:] = _whitening(self._scores(rows).double()) / spread
         self.centre += self(x, None).mean(0)
 
+    def extend_to(self, x: Tensor) -> None:
+        if self._numbers:
+            self.bounds[:] = torch.stack(self._split(x)[0].aminmax(dim=0))
+            self.robust[2] = self._scores(self.bounds).diff(dim=0)[0]
+
     def _start_ramps(self, values: Tensor) -> None:
         """No value counts for more than one bin, so that a heap does not use the ramps up."""
         bins = len(self.start)

@@ -5,10 +5,14 @@ from typing import Any, ClassVar
 
 import pyro.distributions as dist
 import torch
+from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 from torch.distributions import constraints
 
+from zoo.contracts import Batch
 from zoo.models.families import Family, Noise, Normal, family_of
+from zoo.models.families.discrete import Poisson
+from zoo.models.group_effects import GroupEffects
 
 
 class Likelihood(nn.Module):
@@ -18,8 +22,19 @@ class Likelihood(nn.Module):
     """
 
     balance: Tensor
+    usual_exposure: Tensor
+    counted: Tensor
+    """Which outputs are the logarithm of a count's mean."""
 
-    def __init__(self, families: Sequence[Any], classes: Sequence[int], noise: Noise) -> None:
+    def __init__(
+        self,
+        families: Sequence[Any],
+        classes: Sequence[int],
+        noise: Noise,
+        roles: Sequence[str] = (),
+        effects: int = 0,
+    ) -> None:
+        """`roles` are as in `Layout`, and `effects` is its number of groups."""
         super().__init__()
         groups: dict[tuple[Any, int], list[int]] = {}
         for column, kind in enumerate(zip(families, classes, strict=True)):
@@ -39,6 +54,15 @@ class Likelihood(nn.Module):
         self.width, self.columns = sum(self._widths), len(families)
         order = [column for group in self.groups for column in group]
         self._restore = sorted(range(self.columns), key=order.__getitem__)
+        self.reads_rows = bool({"exposure", "event", "group"} & {*roles})
+        each = [own for own, group in zip(self.families, self.groups, strict=True) for _ in group]
+        if "exposure" in roles:
+            counted = [isinstance(own, Poisson) for own in each for _ in range(own.width)]
+            self.register_buffer("counted", torch.tensor(counted).float(), persistent=False)
+            self.register_buffer("usual_exposure", torch.ones(()))
+        self.effects: GroupEffects | None = None
+        if effects:
+            self.effects = GroupEffects(effects, torch.block_diag(*(own.shifts() for own in each)))
 
     def parts(self, f: Tensor) -> Iterator[tuple[Family, list[int], Tensor]]:
         """Each block's family, columns and outputs (..., columns, family's width)."""
@@ -64,14 +88,28 @@ class Likelihood(nn.Module):
         seen = ~values.isnan()
         return torch.where(seen, values, family.filler), seen
 
-    def cell_log_prob(self, f: Tensor, y: Tensor) -> Tensor:
-        """log p(y | f) for each cell, and zero for a gap."""
+    def cell_log_prob(self, f: Tensor, y: Tensor, event: Tensor | None = None) -> Tensor:
+        """log p(y | f) for each cell: zero for a gap, and log P(Y > y) where `event` is false."""
 
         def score(family: Family, group: list[int], piece: Tensor) -> Tensor:
-            values, seen = self._filled(y, family, group)
-            return family.log_prob(family(piece), values) * seen
+            (values, seen), cells = self._filled(y, family, group), family(piece)
+            scores = family.log_prob(cells, values)
+            if event is not None:
+                scores = scores.where(event[..., None], family.log_survival(cells, values))
+            return scores * seen
 
         return self.by_column(f, score)
+
+    def shifted(self, f: Tensor, rows: Batch, noise: Tensor | None = None) -> Tensor:
+        """Outputs (..., rows, width) with each row's exposure and its group's effect.
+
+        `noise` (..., rows, directions) is standard Normal. Without it an effect is at its mean.
+        """
+        if rows.exposure is not None:
+            f = f + (rows.exposure / self.usual_exposure).log().to(f)[:, None] * self.counted
+        if rows.group is not None and self.effects is not None:
+            f = f + self.effects(rows.group, noise)
+        return f
 
     def rules_out(self, y: Tensor) -> Tensor:
         """Which rows hold a value that has no probability."""
@@ -90,6 +128,12 @@ class Likelihood(nn.Module):
     def start_from(self, y: Tensor) -> None:
         for family, group in zip(self.families, self.groups, strict=True):
             family.start_from(self.select(y, group))
+
+    def start_roles(self, rows: Batch) -> None:
+        if rows.exposure is not None:
+            self.usual_exposure.fill_(rows.exposure.mean())
+        if rows.group is not None and self.effects is not None:
+            self.effects.start_from(rows.group, rows.counts(), self.baseline(rows.y)[1])
 
     def baseline(self, y: Tensor) -> Tensor:
         """(2, width): see `Family.baseline`."""
@@ -111,28 +155,48 @@ class Likelihood(nn.Module):
             if family.adjustable:
                 family.widen, family.extra = widen[..., group], extra[..., group]
 
-    def forward(self, f: Tensor) -> "Row":
+    @effectful(type="likelihood")
+    def forward(self, f: Tensor, rows: Batch | None = None) -> "Row":
+        """An effect, so that `Batch.run` can hand in the rows."""
+        event, cost = None, None
+        if rows is not None:
+            noise, event = None, rows.event
+            if rows.group is not None and self.effects is not None:
+                cost = self.effects.cost(rows.group, drawn=self.training)
+                if self.training:
+                    noise = torch.randn(len(rows), len(self.effects.directions), device=f.device)
+            f = self.shifted(f, rows, noise)
         if self.can_balance and self.training:
             parts = (family.balanced(own, self.balance) for family, _, own in self.parts(f))
             f = torch.cat([part.flatten(-2) for part in parts], -1)
-        return Row(self, f)
+        return Row(self, f, event, cost)
 
 
 class Row(dist.TorchDistribution):
-    """Independent columns, each from its own family. Classes are their codes; NaN is a gap."""
+    """Independent columns, each from its own family. Classes are their codes; NaN is a gap.
+
+    `log_prob` is less `cost`, each row's share of the KL of its group's effect.
+    """
 
     arg_constraints: ClassVar[dict[str, Any]] = {}
     support = constraints.independent(constraints.real, 1)
 
-    def __init__(self, likelihood: Likelihood, f: Tensor) -> None:
-        self.likelihood, self.f = likelihood, f
+    def __init__(
+        self,
+        likelihood: Likelihood,
+        f: Tensor,
+        event: Tensor | None = None,
+        cost: Tensor | None = None,
+    ) -> None:
+        self.likelihood, self.f, self._event, self._cost = likelihood, f, event, cost
         super().__init__(f.shape[:-1], torch.Size([likelihood.columns]), validate_args=False)
 
     def expand(self, batch_shape: Any, _instance: Any = None) -> "Row":
-        return Row(self.likelihood, self.f.expand(*batch_shape, -1))
+        return Row(self.likelihood, self.f.expand(*batch_shape, -1), self._event, self._cost)
 
     def log_prob(self, value: Tensor) -> Tensor:
-        return self.likelihood.cell_log_prob(self.f, value).sum(-1)
+        total = self.likelihood.cell_log_prob(self.f, value, self._event).sum(-1)
+        return total if self._cost is None else total - self._cost
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
         return self.likelihood.by_column(

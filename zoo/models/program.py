@@ -42,7 +42,7 @@ def shortcut(method: Callable[..., Any]) -> Any:
 class Program(PyroModule):
     """Subclasses write `forward(x, y=None)`. `zoo.contracts.Model` explains the rest."""
 
-    vectorised, has_paths, encodes_gaps = True, False, False
+    vectorised, has_paths, encodes_gaps, is_linear = True, False, False, False
     beta, importance_samples = 1.0, 1
     outputs = moments = importance_bound = simulate = None  # type: Any
 
@@ -172,6 +172,10 @@ class Program(PyroModule):
 
     def start_from(self, rows: Batch) -> None:
         self.likelihood.start_from(rows.y)
+
+    def extend_to(self, rows: Batch) -> None:
+        if (effects := self.likelihood.effects) is not None and rows.group is not None:
+            effects.sizes.zero_().index_add_(0, rows.group, rows.counts())
 
     def refresh(self, mean_weights: Callable[[], Weights], rows: Batch) -> None:
         pass

@@ -1,6 +1,6 @@
 """What all recipes share: checked options, and the step from tensors to a model."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, fields, replace
 from typing import Any, ClassVar, Self
 
@@ -22,7 +22,7 @@ NOISES = ("auto", "shared", "per-column", "input-dependent")
 class Recipe:
     """A small immutable description of a model. The data supplies the rest."""
 
-    likelihood: str | type[Family] = "auto"
+    likelihood: str | type[Family] | Mapping[str, str | type[Family]] = "auto"
     noise: float | str = "auto"
 
     is_latent: ClassVar[bool] = False
@@ -31,8 +31,12 @@ class Recipe:
     """The guide that "auto" stands for."""
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.likelihood, type) and issubclass(self.likelihood, Family)):
-            require_one_of("likelihood", self.likelihood, ["auto", *FAMILIES])
+        given = self.likelihood
+        if isinstance(given, Mapping):
+            self._set(likelihood={str(name): own for name, own in given.items()})
+        for own in given.values() if isinstance(given, Mapping) else [given]:
+            if not (isinstance(own, type) and issubclass(own, Family)):
+                require_one_of("likelihood", own, ["auto", *FAMILIES])
         self._number_or("noise", *NOISES)
 
     def _set(self, **values: Any) -> None:
@@ -56,6 +60,13 @@ class Recipe:
         else:
             valid = isinstance(value, str) and value in words
             require(option, value, valid, f"a positive number or {', '.join(words)}")
+
+    @property
+    def says_classes(self) -> bool | dict[str, bool] | None:
+        """Whether the likelihood makes outcomes classes or numbers: all, or each that it names."""
+        if not isinstance(named := self.likelihood, Mapping):
+            return None if named == "auto" else named in CLASSES
+        return {name: own in CLASSES for name, own in named.items() if own != "auto"}
 
     @property
     def open_prior(self) -> bool:
@@ -124,10 +135,12 @@ class Recipe:
         if not isinstance(noise, str) and (own := {"warped", "flexible"} & {*layout.families}):
             raise DataError(f"A {own.pop()} likelihood learns its noise. Leave `noise` out.")
         fixed = noise if isinstance(noise, str) else [noise / unit for unit in layout.units]
-        return Likelihood(layout.families, layout.classes, fixed)
+        return Likelihood(layout.families, layout.classes, fixed, layout.roles, layout.groups)
 
     def family(self, classes: int) -> Any:
         """The likelihood of a column with this many classes, if the data has no further say."""
+        if classes and self.likelihood == "ordinal":
+            return "ordinal"
         if classes:
             return "bernoulli" if (self.likelihood, classes) == ("bernoulli", 2) else "categorical"
         return "normal" if self.likelihood in ("auto", *CLASSES) else self.likelihood
@@ -140,6 +153,8 @@ class Recipe:
         """
         if not (isinstance(x, Tensor) and isinstance(y, Tensor | None)):
             raise DataError("build takes tensors. Use torch.as_tensor, or zoo.fit for other data.")
+        if isinstance(self.likelihood, Mapping):
+            raise DataError("Tensors have no column names. Give one likelihood, or use zoo.fit.")
         if y is None and not self.is_latent:
             raise DataError(f"{type(self).__name__}.build needs the outcomes y as well as x.")
         if y is not None and len(x) != len(y):

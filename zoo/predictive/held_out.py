@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.contracts import Batch, Layout
+from zoo.predictive.conformal import CalibratedMixture, Calibration
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.runtime.isolation import isolated
@@ -18,6 +20,7 @@ HeldOutPredictions = dict[str, np.ndarray]
 
 Always `log_density`, and perhaps `train_log_density`, of some training rows. If the fit `predicts`,
 also `y` and `log_ratio`; for numbers `pit`, `mean`, `std` and `crps`; for classes `probs{column}`.
+Rows that have a `group` keep it.
 """
 
 _DRAWS, _STRANGERS, _SAMPLES, _AT_ONCE = 48, 16, 128, 1 << 18
@@ -38,21 +41,35 @@ def shuffled(rows: Batch, most: int) -> Batch:
     return rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))[:most]]
 
 
+def by_weight(rows: Batch) -> Batch:
+    """Rows kept with a chance in proportion to their weight, which then all count alike."""
+    if (weight := rows.sample_weight) is None:
+        return rows
+    chance = weight / weight.sort().values[(19 * len(weight)) // 20]
+    return rows[torch.rand(len(rows), generator=torch.Generator().manual_seed(0)) < chance]
+
+
 def quick_posterior(members: Sequence[Member], most: int = _DRAWS) -> PosteriorPredictive:
     """Few enough draws to score after every stage."""
     model, latent = members[0].model, members[0].model.sites.latent
     draws = _DRAWS if model.vectorised and not latent else 4 if latent else 8
+    if model.layout.groups:  # A new group's spread is made of draws.
+        draws = most = _DRAWS
     count = None if members[0].is_certain else max(min(draws, most), len(members))
     return PosteriorPredictive(members, count, samples=16)
 
 
-def _log_ratio(mixture: Mixture, y: Tensor) -> Tensor:
+def _log_ratio(posterior: PosteriorPredictive, mixture: Mixture, rows: Batch) -> Tensor:
     """log p(yₙ | xₙ) / meanₘ p(yₙ | xₘ), where m runs over n and the rows that follow it."""
-    shifts = range(min(_STRANGERS, len(y)))
-    others = torch.stack([y.roll(k, 0) for k in shifts])[:, None]
-    size = max(1, _AT_ONCE // sum(f.numel() for _, f in mixture.parts))
-    found = torch.cat([mixture.log_prob(own) for own in others.split(size)])
-    scores = torch.stack([found[k].roll(-k) for k in shifts])
+    y, shifts = rows.y, range(min(_STRANGERS, len(rows)))
+    if rows.event is None and rows.exposure is None:  # Then outcomes can move in place of inputs.
+        others = torch.stack([y.roll(k, 0) for k in shifts])[:, None]
+        size = max(1, _AT_ONCE // sum(f.numel() for _, f in mixture.parts))
+        found = torch.cat([mixture.log_prob(own) for own in others.split(size)])
+        scores = torch.stack([found[k].roll(-k) for k in shifts])
+    else:
+        moved = (replace(rows, x=rows.x.roll(-k, 0)) for k in shifts)
+        scores = torch.stack([posterior.mixture(own).log_prob(y) for own in moved])
     return scores[0] - scores.logsumexp(0) + math.log(len(scores))
 
 
@@ -69,26 +86,43 @@ def gather(
     trained_on: Batch | None = None,
     most: int = 10_000,
     draws: int = _DRAWS,
+    calibration: Calibration | None = None,
 ) -> HeldOutPredictions:
     """What these rows show about these members."""
     model, posterior = members[0].model, quick_posterior(members, draws)
-    rows, classes = shuffled(rows, most if predicts(model.layout) else 500), model.layout.classes
-    parts = []
+    rows = shuffled(by_weight(rows), most if predicts(model.layout) else 500)
+    classes, parts = model.layout.classes, []
+    if rows.group is not None:
+        parts.append({"group": rows.group})
     if trained_on is not None:
+        trained_on = by_weight(trained_on)
+        if trained_on.group is not None and rows.group is not None:  # as new as the others
+            new = rows.group[torch.arange(len(trained_on)) % len(rows)] >= model.layout.groups
+            trained_on = replace(trained_on, group=trained_on.group + new * model.layout.groups)
         parts.append({"train_log_density": posterior.log_prob(spread_out(trained_on, 500))})
     if model.sites.latent:
         parts.append({"log_density": posterior.log_prob(rows)})
     for span in posterior.chunks(len(rows)) if predicts(model.layout) else ():
         with isolated(span.start), torch.no_grad():
             mixture, own = posterior.mixture(rows[span]), rows.y[span].to(posterior.device)
-            part = {"y": own, "log_ratio": _log_ratio(mixture, own)}
+            part = {
+                "y": own,
+                "log_ratio": _log_ratio(posterior, mixture, rows[span].to(own.device)),
+            }
             if not model.sites.latent:
                 part["log_density"] = mixture.log_prob(own)
+            if calibration is not None:
+                mixture = CalibratedMixture.of(mixture, calibration)
             if not all(classes):
                 mean, epistemic_var, noise = mixture.moments()
                 part |= {"mean": mean, "std": (epistemic_var + noise).sqrt()}
                 part["pit"] = mixture.pit(own)
-                part["crps"] = _crps(mixture.sample(torch.arange(_SAMPLES) % posterior.draws), own)
+                if calibration is None:
+                    samples = mixture.sample(torch.arange(_SAMPLES) % posterior.draws)
+                part["crps"] = mixture.crps(own) if calibration else _crps(samples, own)
+            if rows.event is not None or rows.exposure is not None:
+                # Errors would be known only for small outcomes, or would credit the exposure.
+                part["y"] = own.masked_fill(own.new_tensor(classes) == 0, torch.nan)
             labelled = np.flatnonzero(classes).tolist()
             parts.append(part | {f"probs{i}": mixture.class_probs(i).mean(0) for i in labelled})
     return joined([{name: v.cpu().numpy() for name, v in part.items()} for part in parts])

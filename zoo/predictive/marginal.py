@@ -30,6 +30,8 @@ class _Convolved(Family):
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return Normal.cdf(cells, y)
 
+    log_survival = staticmethod(Normal.log_survival)
+
 
 @dataclass(frozen=True)
 class MarginalMixture(Mixture):
@@ -43,7 +45,10 @@ class MarginalMixture(Mixture):
 
     @classmethod
     def of(
-        cls, members: Sequence[tuple[Likelihood, Tensor, Tensor]], paths: Callable[[], Mixture]
+        cls,
+        members: Sequence[tuple[Likelihood, Tensor, Tensor]],
+        paths: Callable[[], Mixture],
+        event: Tensor | None = None,
     ) -> "MarginalMixture":
         """From each member's `moments` (draws, rows, 2·width) and Normal nodes (draws, width).
 
@@ -67,11 +72,15 @@ class MarginalMixture(Mixture):
             plain.append((likelihood, f))
             variances.append(total)
         ratios = [f.new_zeros(())] * len(parts)
-        return cls(parts, ratios, Mixture(plain, ratios), torch.cat(variances).mean((0, 2)), paths)
+        integrated = torch.cat(variances).mean((0, 2))
+        return cls(parts, ratios, Mixture(plain, ratios), integrated, paths, event=event)
 
     @cached_property
     def _paths(self) -> Mixture:
         return self.draw_paths()
+
+    def as_functions(self) -> Mixture:
+        return self._paths
 
     def moments(self) -> Tensor:
         moments = self.plain.moments()

@@ -2,17 +2,17 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import pairwise
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from numpy.polynomial.legendre import leggauss
 from torch import Tensor
 
 from zoo.models.families import Family
 from zoo.models.likelihood import Likelihood
 from zoo.runtime.lazy import cached_property
+
+_START_KNOTS, _SPLITS = (-9, -6, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 6, 9), 80
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,12 @@ class Mixture:
 
     parts: Sequence[tuple[Likelihood, Tensor]]
     log_ratio: Sequence[Tensor]
+    event: Tensor | None = field(default=None, kw_only=True)
+    """For each row, false if an outcome that is scored is only a lower bound."""
+
+    def _cell_scores(self, likelihood: Likelihood, f: Tensor, y: Tensor) -> Tensor:
+        event = None if self.event is None else self.event[:, None]
+        return likelihood.cell_log_prob(f, y[..., None, :], event)
 
     def _each(self, compute: Callable[[Likelihood, Tensor], Tensor]) -> Tensor:
         return torch.cat([compute(likelihood, f) for likelihood, f in self.parts])
@@ -37,6 +43,10 @@ class Mixture:
                 for own in self._cells
             ]
         )
+
+    def as_functions(self) -> "Mixture":
+        """The mixture whose parts are whole functions."""
+        return self
 
     def functions(self) -> Tensor:
         """Each draw's expected outcome: (draws, rows, columns)."""
@@ -61,7 +71,7 @@ class Mixture:
         impossible = self.parts[0][0].rules_out(y)
         y = y.masked_fill(impossible[..., None], math.nan)
         scores = (
-            likelihood(f).log_prob(y[..., None, :]) + log_ratio
+            self._cell_scores(likelihood, f, y).sum(-1) + log_ratio
             for (likelihood, f), log_ratio in zip(self.parts, self.log_ratio, strict=True)
         )
         joint = _log_mean_exp(torch.cat(list(scores), -3), -1)
@@ -73,7 +83,7 @@ class Mixture:
 
     def cell_log_prob(self, y: Tensor) -> Tensor:
         """Each cell's own log density under prior latents, and zero for a gap."""
-        cells = self._each(lambda likelihood, f: likelihood.cell_log_prob(f, y[:, None]))
+        cells = self._each(lambda likelihood, f: self._cell_scores(likelihood, f, y))
         return _log_mean_exp(_log_mean_exp(cells, 2), 0)
 
     @cached_property
@@ -84,7 +94,7 @@ class Mixture:
             for likelihood, f in self.parts
         ]
 
-    def _step(self, y: Tensor, sides: bool = True) -> tuple[Tensor, Tensor]:
+    def step(self, y: Tensor, sides: bool = True) -> tuple[Tensor, Tensor]:
         """P(Y < y) and P(Y ≤ y), for y of shape (rows, columns). NaN for classes."""
         total = y.new_zeros(2, *y.shape)
         for family, group, cells in (block for blocks in self._cells for block in blocks):
@@ -98,25 +108,40 @@ class Mixture:
         return lower, upper
 
     def cdf(self, y: Tensor) -> Tensor:
-        return self._step(y, sides=False)[1]
+        return self.step(y, sides=False)[1]
 
     @cached_property
-    def _discrete(self) -> Tensor:
+    def whole(self) -> Tensor:
+        """(rows, columns): where the CDF steps at whole numbers, and is flat between them."""
         likelihood, f = self.parts[0]
         flags = likelihood.by_column(
-            f[0, :, 0], lambda family, _, own: torch.full_like(own[..., 0], family.discrete)
+            f[0, :, 0], lambda family, _, own: torch.zeros_like(own[..., 0]) + family.whole
         )
         return flags.bool()
 
+    def pit_range(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        """Where the CDF of the true outcome may lie: within y's step, or above a lower bound."""
+        lower, upper = self.step(y)
+        if self.event is None:
+            return lower, upper
+        return lower.where(self.event[:, None], upper), upper.where(self.event[:, None], 1.0)
+
     def pit(self, y: Tensor) -> Tensor:
-        """The CDF at y, randomised within a count's step so that a right model gives uniforms."""
-        lower, upper = self._step(y)
+        """The CDF at y, randomised within `pit_range` so that a right model gives uniforms."""
+        lower, upper = self.pit_range(y)
         return torch.where(y.isnan(), y, lower + torch.rand_like(upper) * (upper - lower))
 
     def covers(self, y: Tensor, level: float) -> Tensor:
-        """Whether each y lies within the equal-tailed interval, ends included."""
-        lower, upper = self._step(y)
-        return (upper >= (1 - level) / 2) & (lower < (1 + level) / 2)
+        """Whether each y lies within the equal-tailed interval, ends included.
+
+        Of a lower bound, it is the chance that the outcome does.
+        """
+        (lower, upper), least, most = self.pit_range(y), (1 - level) / 2, (1 + level) / 2
+        inside = (upper >= least) & (lower < most)
+        if self.event is None:
+            return inside
+        chance = (most - lower.clamp(least, most)) / (1 - lower).clamp(min=1e-6)
+        return inside.to(chance).where(self.event[:, None], chance)
 
     @cached_property
     def _axis(self) -> tuple[Tensor, Tensor]:
@@ -142,12 +167,12 @@ class Mixture:
                 result[..., group] = family.quantiles(parts, f.new_tensor(levels))
         return result
 
-    def quantile(self, level: float) -> Tensor:
+    def quantile(self, level: Tensor | float) -> Tensor:
         """The least y with P(Y ≤ y) ≥ level, by bisection over every float32.
 
         Far from the data, draws differ by many orders of magnitude, so no bracket is assumed.
         """
-        low = torch.full_like(self._discrete, 1 - (1 << 31), dtype=torch.int64)
+        low = torch.full_like(self.whole, 1 - (1 << 31), dtype=torch.int64)
         like = self.parts[0][1]
         for bit in reversed(range(32)):
             below = self.cdf(_float_at(low + (1 << bit) - 1).to(like)) < level
@@ -155,24 +180,32 @@ class Mixture:
         return _float_at(low).to(like)
 
     def crps(self, y: Tensor) -> Tensor:
-        """∫ (F(t) − 1[t ≥ y])² dt by the midpoint rule, with the cell that holds y split."""
-        if all(family.quantiles for family, _, _ in self._cells[0]):  # twice the pinball loss
-            nodes, weights = (y.new_tensor(own) / 2 for own in leggauss(48))
-            levels = (nodes + 0.5)[:, None, None]
-            errors = y - self.quantiles(levels.flatten().tolist())
-            return 2 * torch.tensordot(weights, errors * (levels - (errors < 0).to(y)), 1)
-        edges = [self._along(u) for u in torch.linspace(-2.2, 2.2, 81).sinh().mul(2).tolist()]
-        # A count's CDF is constant between whole numbers.
-        edges = [torch.where(self._discrete, edge.round(), edge) for edge in edges]
-        total = (edges[0] - y).clamp(min=0) + (y - edges[-1]).clamp(min=0)
-        for left, right in pairwise(edges):
-            # For a count, the mean of the CDF's two sides is its mean over an even cell.
-            middle = (left + right) / 2
-            sides = self._step(middle)
-            below = torch.where(middle % 1 == 0, (sides[0] + sides[1]) / 2, sides[1])
-            cut = y.clamp(left, right)
-            total += below.square() * (cut - left) + (1 - below).square() * (right - cut)
-        return total
+        """∫ (F(t) − 1[t ≥ y])² dt by the trapezoid rule, halving the cell where it is worst.
+
+        The integrand is monotone on each side of y, so its change over a cell bounds the error
+        there, however sharp the peaks inside.
+        """
+
+        def integrand(t: Tensor) -> Tensor:
+            """Stacked: t, and the value just before and just after it."""
+            lower, upper = self.step(t)
+            return torch.stack([t, (lower - (t > y).to(t)) ** 2, (upper - (t >= y).to(t)) ** 2])
+
+        def snapped(t: Tensor) -> Tensor:
+            return t.round().where(self.whole, t)
+
+        start = [snapped(self._along(u)) for u in _START_KNOTS]
+        knots = torch.stack([*start, y.nan_to_num()]).sort(0).values
+        values = torch.stack([integrand(t) for t in knots], 1)
+        left, right = values[[0, 2], :-1], values[:2, 1:]
+        for _ in range(_SPLITS):
+            worst = (right - left).prod(0).abs().argmax(0).expand(2, 1, *y.shape)
+            ends = left.gather(1, worst), right.gather(1, worst)
+            middle = integrand(snapped((ends[0][0, 0] + ends[1][0, 0]) / 2))[:, None]
+            left = torch.cat([left, middle[[0, 2]]], 1)
+            right = torch.cat([right.scatter(1, worst, middle[:2]), ends[1]], 1)
+        total = ((right[0] - left[0]) * (right[1] + left[1])).sum(0) / 2
+        return total.where(~y.isnan(), y)
 
     def sample(self, draw: Tensor) -> Tensor:
         """Outcomes (n, rows, columns) from the weight draws numbered in `draw` (n,)."""

@@ -1,4 +1,4 @@
-"""A label that training never saw. Each draw of the weights takes it for one of those it did."""
+"""What each draw makes of a label: a known one for a new input's, and an effect for a group's."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -23,6 +23,19 @@ def picks(labels: Labels, draws: int, seed: int) -> Tensor:
     shuffled = partial(torch.randperm, generator=torch.Generator().manual_seed(seed))
     cycles = (torch.tensor(own)[shuffled(len(own))].repeat(-(-draws // len(own))) for own in labels)
     return torch.stack([own[:draws][shuffled(draws)] for own in cycles], 1)
+
+
+def group_normals(group: Tensor, count: int, draws: Tensor, total: int, seed: int) -> Tensor:
+    """(draws, rows, count) standard Normals that a group's rows share.
+
+    Over all `total` draws, each group goes through the same even quantiles in an order of its own.
+    """
+    generator = torch.Generator().manual_seed(seed)
+    at, code = draws[:, None, None], group[:, None] * count + torch.arange(count)
+    for _ in range(3):
+        at, code = torch.randperm(total, generator=generator)[(at + code) % total], code // total
+    nodes = torch.special.ndtri((torch.arange(total) + 0.5) / total)
+    return (nodes / nodes.square().mean().sqrt().clamp(min=0.5))[at]
 
 
 def with_picks(function: Function, labels: Labels) -> Function:

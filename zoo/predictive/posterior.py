@@ -12,9 +12,10 @@ from torch.quasirandom import SobolEngine
 from zoo.contracts import Batch, Model, Weights
 from zoo.models.handlers import traced
 from zoo.models.likelihood import Likelihood
+from zoo.predictive.conformal import CalibratedMixture, Calibration
 from zoo.predictive.marginal import MarginalMixture
 from zoo.predictive.mixture import Mixture
-from zoo.predictive.new_labels import has_new_labels, picks, with_picks
+from zoo.predictive.new_labels import group_normals, has_new_labels, picks, with_picks
 from zoo.predictive.passes import Function, each_draw, outputs
 from zoo.runtime.isolation import isolated, seed_of
 from zoo.runtime.lazy import cached_property
@@ -26,6 +27,8 @@ _WEIGHTS = 1 << 24
 """Drawn weights held at once. Beyond that, they are drawn again from their seeds."""
 _FEW_ROWS = 32
 """Up to here a pass costs more than its arithmetic, so all members share one."""
+_GROUP_DRAWS = 200
+"""A new group's spread is made of draws, and may be far wider than the noise."""
 
 
 class PosteriorPredictive:
@@ -43,19 +46,21 @@ class PosteriorPredictive:
         *,
         samples: int = 64,
         mean_weights: bool = False,
+        calibration: Calibration | None = None,
     ) -> None:
         model = members[0].model
+        usual = _GROUP_DRAWS if model.layout.groups else model.usual_draws
         if mean_weights or (draws is None and members[0].is_certain):
             draws = len(members)
         elif draws is None:
-            draws = -(-model.usual_draws // len(members)) * len(members)
+            draws = -(-usual // len(members)) * len(members)
         generator = torch.Generator().manual_seed(seed_of(seed))
         self.layout, self.device = model.layout, model.device
         self.members, self.draws = members[:draws], draws
         self.noise = torch.zeros(1, 1, 0)
         if model.sites.latent:
             self.noise = even_normals(samples, model.noise_size, generator)[None]
-        self._mean_weights = mean_weights
+        self._mean_weights, self.calibration = mean_weights, calibration
         self._plan = []
         for index in range(len(self.members)):
             share = torch.arange(index, draws, len(members))
@@ -68,7 +73,7 @@ class PosteriorPredictive:
     def _alike(self) -> bool:
         """Whether the members differ only in their weights."""
         first, *others = (own.model.state_dict().values() for own in self.members)
-        plain = not self.members[0].model.sites.latent
+        plain = not (self.members[0].model.sites.latent or self.layout.groups)
         return plain and all(all(map(torch.equal, first, own)) for own in others)
 
     @cached_property
@@ -81,6 +86,15 @@ class PosteriorPredictive:
     @cached_property
     def _picks(self) -> Tensor:
         return picks(self.layout.labels, self.draws, self._plan[0][0][1]).to(self.device)
+
+    def _shifted(self, index: int, f: Tensor, rows: Batch) -> Tensor:
+        """A member's outputs (draws, rows, width), with the rows' exposures and groups."""
+        likelihood, noise = self.members[index].model.likelihood, None
+        if rows.group is not None and not self._mean_weights:
+            count, seed = len(likelihood.effects.directions), self._plan[0][0][1]
+            draws = torch.arange(index, self.draws, len(self.members))
+            noise = group_normals(rows.group.cpu(), count, draws, self.draws, seed).to(f)
+        return likelihood.shifted(f, rows, noise)
 
     def _run(self, index: int, function: Function, blocks: Iterable[Weights], *rows: Any) -> Tensor:
         """The function for all of a member's draws."""
@@ -132,8 +146,11 @@ class PosteriorPredictive:
         rows = rows.to(self.device)
         if self.members[0].model.moments and not self._mean_weights:
             members = [self._moments(index, rows) for index in range(len(self.members))]
-            return MarginalMixture.of(members, partial(self._drawn, rows, encoded, noise))
-        return self._drawn(rows, encoded, noise)
+            paths = partial(self._drawn, rows, encoded, noise)
+            found: Mixture = MarginalMixture.of(members, paths, rows.event)
+        else:
+            found = self._drawn(rows, encoded, noise)
+        return found if self.calibration is None else CalibratedMixture.of(found, self.calibration)
 
     def _moments(self, index: int, rows: Batch) -> tuple[Likelihood, Tensor, Tensor]:
         member, blocks, nodes = self.members[index], [], []
@@ -144,8 +161,10 @@ class PosteriorPredictive:
             inner, last = normals.to(self.device).split([size, width], 1)
             nodes.append(last)
             blocks.append(weights | {"noise": inner})
+        bare = Batch.of_inputs(rows.x)
         with isolated(0), torch.no_grad():
-            moments = self._run(index, lambda weights, own: run(weights, own.x), blocks, rows)
+            moments = self._run(index, lambda weights, own: run(weights, own.x), blocks, bare)
+        moments[..., :width] = self._shifted(index, moments[..., :width], rows)
         joined = torch.cat(nodes)
         if len(joined) > 1:
             joined = (joined - joined.mean(0)) / joined.std(0, correction=0)
@@ -155,7 +174,7 @@ class PosteriorPredictive:
         parts, log_ratios = [], []
         noise = (self.noise if noise is None else noise).to(self.device, torch.float32)
         shape = len(rows), noise.shape[1]
-        repeated = rows.unobserved().map(lambda own: own.repeat_interleave(shape[1], 0))
+        repeated = Batch.of_inputs(rows.x).map(lambda own: own.repeat_interleave(shape[1], 0))
         few = len(rows) <= _FEW_ROWS and not has_new_labels(self.layout.labels, rows)
         pooled = self._pooled if few else None
         for index, member in enumerate(self.members[:1] if pooled else self.members):
@@ -164,12 +183,13 @@ class PosteriorPredictive:
                 z, log_q = model.propose(rows, noise) if encoded else (noise.expand(*shape, -1), 0)
                 run, blocks = partial(_decoded, model, encoded), self._whole(index)
                 f = self._run(index, run, [pooled] if pooled else blocks, repeated, z.flatten(0, 1))
+                f = self._shifted(index, f, rows) if self.layout.roles else f
             f = f.unflatten(1, shape)
             parts.append((model.likelihood, f[..., :-1] if encoded else f))
             log_ratios.append(f[..., -1] - log_q if encoded else f.new_zeros(()))
         if self._alike:
-            return Mixture([(parts[0][0], torch.cat([f for _, f in parts]))], log_ratios[:1])
-        return Mixture(parts, log_ratios)
+            parts, log_ratios = [(parts[0][0], torch.cat([f for _, f in parts]))], log_ratios[:1]
+        return Mixture(parts, log_ratios, event=rows.event)
 
     @torch.no_grad()
     def over_rows(
@@ -241,15 +261,23 @@ def even_normals(count: int, size: int, generator: torch.Generator) -> Tensor:
 
 
 def generate(
-    members: Sequence[Member], rows: Batch, seed: int | None, noisy: bool = True
+    members: Sequence[Member],
+    rows: Batch,
+    seed: int | None,
+    noisy: bool = True,
+    calibration: Calibration | None = None,
 ) -> Tensor:
     """One outcome for each row, with the rows spread over many draws of the weights."""
     with isolated(seed):
         result = torch.empty(len(rows), members[0].model.likelihood.columns)
         first = int(torch.randint(len(members), ()))
         groups = torch.randperm(len(rows)).tensor_split(min(len(rows), 32 * len(members)))
+        whole = None  # A calibration is of the whole mixture, and so is a group's spread.
+        if calibration or rows.group is not None:
+            whole = PosteriorPredictive(members, calibration=calibration)
         for index, own in enumerate(groups, first):
             member, own_seed = members[index % len(members)], int(torch.randint(2**62, ()))
-            posterior = PosteriorPredictive([member], 1, own_seed, samples=1)
-            result[own] = posterior.simulate(rows[own], torch.tensor([0]), noisy)[0].cpu()
+            posterior = whole or PosteriorPredictive([member], 1, own_seed, samples=1)
+            draw = torch.randint(whole.draws, (1,)) if whole else torch.tensor([0])
+            result[own] = posterior.simulate(rows[own], draw, noisy)[0].cpu()
     return result

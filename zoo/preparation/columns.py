@@ -1,27 +1,32 @@
 """Matching a recipe to the user's data: each column's likelihood, and the rows as tensors."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import pandas as pd
 import torch
 from torch import Tensor, nn
 
 from zoo.contracts import Batch, Layout
-from zoo.data import Images, Schema, Table, prepare
+from zoo.data import Column, Images, Schema, Table, prepare
 from zoo.data.arrays import Arrays
+from zoo.data.messages import listing
 from zoo.data.reading.files import several
 from zoo.data.reading.sources import is_numeric, native
+from zoo.data.spelling import require
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
 from zoo.models.adopted import outputs_of
-from zoo.models.families import CLASSES, family_of
+from zoo.models.families import FAMILIES, family_of
 from zoo.models.families.knots import has_heaps
 from zoo.models.families.warping import looks_normal
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
-from zoo.preparation.encoding import encode, scales, tamed
+from zoo.preparation.encoding import encode, scales, tamed, with_roles
 from zoo.preparation.pilot import choose_likelihood
+from zoo.preparation.roles import described, separated
 
 
 class TrainingData(NamedTuple):
@@ -42,27 +47,39 @@ class TrainingData(NamedTuple):
         return min(wanted, most)
 
 
-def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
-    classes = None if recipe.likelihood == "auto" else recipe.likelihood in CLASSES
-    network = recipe.own_network
+def describe(
+    recipe: Recipe, data: Any, y: Any, roles: Mapping[str, Any] | None = None, **reading: Any
+) -> TrainingData:
+    """`roles` holds those of `zoo.data.roles.ROLES` that were given."""
+    classes = recipe.says_classes
+    network, found = recipe.own_network, {}
     if recipe.keeps_units:
         reading["standardize"] = False  # its weights already expect the user's units
+    if roles:
+        data, y, found, reading = separated(data, y, roles, classes, reading)
     if network is not None and y is not None and is_numeric(array := native(data)):
         schema, inputs, outcomes = _for_network(recipe, network, array, y, classes, reading)
     else:
+        timed = [str(found["time"].name)] if "time" in found else []
         schema, inputs, outcomes = prepare(
-            data, y, latent=recipe.is_latent, classes=classes, **reading
+            data, y, latent=recipe.is_latent, classes=classes, keep=timed, **reading
         )
-    rows = encode(schema, inputs, outcomes)
-    x, values, codec = rows.x, rows.y, schema.outcomes
+    rows, codec = encode(schema, inputs, outcomes), schema.outcomes
+    if found:
+        if len(rows) < len(data):
+            kept = ~np.isnan(codec.encode(schema.split(data, y)[1])).all(1)
+            found = {role: series[kept] for role, series in found.items()}
+        own, said = described(found, reading["types"])
+        schema, rows = replace(schema, roles=tuple(own.items())), with_roles(rows, said)
+    x, values = rows.x, rows.y
     if isinstance(codec, Images):
         if schema.inputs is not None and not recipe.is_latent:
             raise DataError("y holds images. Give one value or one row of values for each input.")
         families, counts = (_pixel_family(recipe, codec),) * values.shape[1], [0] * values.shape[1]
     else:
-        families, codec = _column_families(recipe, codec, outcomes, x, reading["standardize"])
+        families, codec, per = _column_families(recipe, codec, outcomes, rows, reading)
         schema, counts = replace(schema, outcomes=codec), [len(c.classes) for c in codec.columns]
-        values = tamed(codec, torch.as_tensor(codec.encode(outcomes)))
+        values = tamed(codec, torch.as_tensor(codec.encode(outcomes, per)))
     layout = Layout(
         rows=len(x),
         inputs=None if schema.inputs is None else tuple(x.shape[1:]),
@@ -76,6 +93,9 @@ def describe(recipe: Recipe, data: Any, y: Any, **reading: Any) -> TrainingData:
         input_units=_input_units(schema.inputs),
         labels=schema.inputs.label_features if isinstance(schema.inputs, Table) else (),
         locations=_locations(recipe, schema.inputs),
+        roles=tuple(found),
+        groups=0 if rows.group is None else int(rows.group.max()) + 1,
+        standardized=bool(reading["standardize"]),
     )
     return TrainingData(schema, layout, replace(rows, y=values))
 
@@ -141,38 +161,87 @@ def _pixel_family(recipe: Recipe, images: Images) -> Any:
 
 
 def _column_families(
-    recipe: Recipe, table: Table, outcomes: Any, x: Tensor, standardize: bool
-) -> tuple[tuple[Any, ...], Table]:
-    """Each column's family, and the table with its numbers scaled as that family needs."""
+    recipe: Recipe, table: Table, outcomes: Any, rows: Batch, reading: Any
+) -> tuple[tuple[Any, ...], Table, np.ndarray | None]:
+    """Each column's family, the table with its numbers scaled to suit, and `exposures`."""
+    if rows.exposure is not None and all(column.classes for column in table.columns):
+        raise DataError(
+            f"`exposure` needs an outcome that is a number, but {table.names[0]!r} holds classes. "
+            "If it is a count, give likelihood='poisson'."
+        )
+    if rows.event is not None and (len(table.columns) > 1 or table.columns[0].classes):
+        raise DataError(f"`event` needs one outcome that is a number, not {listing(table.names)}.")
+    named = recipe.likelihood
+    if isinstance(named, Mapping):
+        purpose = "named in `likelihood`, which lists outcomes"
+        named = dict(zip(require(list(named), table.names, purpose), named.values(), strict=True))
     families, values = [], table.values(outcomes)
-    network = recipe.own_network
-    by_pilot = (recipe.likelihood, recipe.noise) == ("auto", "auto") and x.dim() == 2
-    by_pilot = by_pilot and not recipe.is_latent and network is None
-    by_shape = recipe.likelihood == "auto" and recipe.shapes_columns and not x.shape[1]
+    per = None if rows.exposure is None else np.ones_like(values)
     for at, column in enumerate(table.columns):
-        family = recipe.family(len(column.classes))
-        if column.classes and recipe.likelihood == "bernoulli" and family != "bernoulli":
-            raise DataError(
-                f"The bernoulli likelihood needs two classes, but {column.name!r} has "
-                f"{len(column.classes)}. Use categorical."
-            )
-        if (
-            len(column.classes) == 2
-            and network is not None
-            and outputs_of(network, x[:2]).shape[1] == 1
-        ):
-            family = "bernoulli"
-        if column.kind == "number" and by_pilot:
-            shaped = recipe.shapes_outcomes or has_heaps(values[:, at])
-            family = "flexible" if shaped else choose_likelihood(x.numpy(), values[:, at])
-            if shaped and (column := column.without_strays(values[:, at], standardize)).limits:
-                table = table.with_column(at, column)
-                values[:, at] = values[:, at].clip(min(column.limits), max(column.limits))
-        elif by_shape and not column.classes and not looks_normal(values[:, at]):
-            family = "warped"
-        if not column.classes:
-            check_support(family, torch.as_tensor(values[:, at]), repr(column.name))
-        if unit := family_of(family).unit(values[:, at]):
+        own, standardize = values[:, at], reading["standardize"]
+        chosen = named.get(column.name, "auto") if isinstance(named, dict) else named
+        if column.classes:
+            families.append(_class_family(replace(recipe, likelihood=chosen), column, rows.x))
+            continue
+        if per is not None:
+            if chosen == "auto" and recipe.noise == "auto" and _looks_counted(own):
+                chosen = "negative-binomial" if rows.event is None else "poisson"
+            if chosen == "auto" or not family_of(chosen).discrete:
+                per[:, at] = np.asarray(rows.exposure)
+                rates = pd.Series(own / per[:, at], name=column.name)
+                own, column = rates.to_numpy(), Column.of(rates, "number", standardize, False)
+                column = replace(column, whole=False, decimals=0)
+        family = _number_family(recipe, column, own, rows) if chosen == "auto" else chosen
+        if chosen == "auto" and family == "flexible":
+            column = column.without_strays(own, standardize)
+            own = own.clip(*column.limits or (-np.inf, np.inf))
+        check_support(family, torch.tensor(own), repr(column.name))
+        if rows.event is not None and family_of(family).log_survival is None:
+            able = [name for name, kind in FAMILIES.items() if kind.log_survival]
+            raise DataError(f"`event` needs one of the likelihoods {listing(able)}, not {family}.")
+        table = table.with_column(at, column)
+        if unit := family_of(family).unit(own):
             table = table.rescaled(at, 0, unit)
         families.append(family)
-    return tuple(families), table
+    return tuple(families), table, per
+
+
+def _looks_counted(values: np.ndarray) -> bool:
+    known = values[~np.isnan(values)]
+    return bool((known % 1 == 0).all() and known.min() >= 0 and not has_heaps(known))
+
+
+def _class_family(recipe: Recipe, column: Column, x: Tensor) -> Any:
+    count, network, ordered = len(column.classes), recipe.own_network, column.dtype == "ordered"
+    if recipe.likelihood == "bernoulli" and count != 2:
+        raise DataError(
+            f"The bernoulli likelihood needs two classes, but {column.name!r} has {count}. "
+            "Use categorical."
+        )
+    if recipe.likelihood == "ordinal":
+        if not ordered and any(isinstance(label, str) for label in column.classes):
+            raise DataError(
+                f"The ordinal likelihood needs an order for {listing(column.classes)} in "
+                f"{column.name!r}. Make it an ordered categorical, or number the classes."
+            )
+        return "ordinal"
+    if network is not None:
+        single = outputs_of(network, x[:2]).shape[1] == 1
+        return "bernoulli" if single and count == 2 else recipe.family(count)
+    in_order = recipe.likelihood == "auto" and ordered and count > 2 and not recipe.is_latent
+    return "ordinal" if in_order else recipe.family(count)
+
+
+def _number_family(recipe: Recipe, column: Column, values: np.ndarray, rows: Batch) -> str:
+    x = rows.x
+    if recipe.shapes_columns and not x.shape[1]:
+        return "normal" if looks_normal(values) else "warped"
+    own_choice = recipe.noise != "auto" or recipe.is_latent or recipe.own_network is not None
+    if own_choice or column.kind != "number" or x.dim() != 2:
+        return "normal"
+    if rows.event is not None and not recipe.shapes_outcomes:
+        return "log-normal" if np.nanmin(values) > 0 else "flexible"
+    if recipe.shapes_outcomes or has_heaps(values):
+        return "flexible"
+    family = choose_likelihood(x.numpy(), values)
+    return "normal" if rows.exposure is not None and family_of(family).discrete else family

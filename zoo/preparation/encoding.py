@@ -1,5 +1,7 @@
 """From the user's rows and units to the model's, and back."""
 
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,6 +10,8 @@ from torch import Tensor
 
 from zoo.contracts import Batch, Layout
 from zoo.data import Codec, Schema, Table
+from zoo.data.roles import ROLES, Values, check_order
+from zoo.errors import DataError
 from zoo.models.families import family_of
 
 
@@ -16,6 +20,41 @@ def encode(schema: Schema, inputs: Any, outcomes: Any) -> Batch:
     if schema.inputs is None:
         return Batch(y.new_zeros(len(y), 0), y)
     return Batch(torch.as_tensor(schema.inputs.features(inputs)), y)
+
+
+def with_roles(rows: Batch, values: Values) -> Batch:
+    return replace(rows, **{role: torch.tensor(own) for role, own in values.items()})
+
+
+def scored_rows(
+    schema: Schema, layout: Layout, data: Any, y: Any, given: Mapping[str, Any]
+) -> Batch:
+    """The rows of new data that have an outcome and some weight, with all that they say."""
+    check_order(data, y)
+    data, found = schema.with_roles(schema.read(data, y is None), given, ROLES)
+    inputs, outcomes = schema.split(data, y)
+    rows = encode(schema, inputs, outcomes)
+    known = ~rows.y.isnan().all(1)
+    values = schema.role_values({role: own[known.numpy()] for role, own in found.items()})
+    rows = with_roles(rows[known], values)
+    if (per := exposures(layout, rows)) is not None:
+        assert isinstance(schema.outcomes, Table)
+        every = np.ones((len(known), per.shape[1]))
+        every[known.numpy()] = per
+        rows = replace(rows, y=torch.as_tensor(schema.outcomes.encode(outcomes, every))[known])
+    if rows.sample_weight is not None:
+        rows = rows[rows.sample_weight > 0]
+    if not len(rows):
+        raise DataError("No row has an observed value to score.")
+    return rows
+
+
+def exposures(layout: Layout, rows: Batch) -> np.ndarray | None:
+    """(rows, columns): what each cell was divided by to make it a rate. A count is not."""
+    if rows.exposure is None:
+        return None
+    counted = [family_of(family).discrete for family in layout.families]
+    return np.where(counted, 1.0, rows.exposure.cpu().double().numpy()[:, None])
 
 
 def tamed(codec: Codec, y: Tensor) -> Tensor:
@@ -33,10 +72,17 @@ def scales(codec: Codec) -> np.ndarray:
     return np.full(np.prod(codec.shape), codec.high - codec.low)
 
 
-def log_jacobian(layout: Layout, y: Tensor) -> np.ndarray:
+def log_jacobian(layout: Layout, rows: Batch) -> np.ndarray:
     """What to add to each row's log density. A probability, unlike a density, has no units."""
-    continuous = [not family_of(family).discrete for family in layout.families]
-    return -(~y.isnan()).cpu().numpy().astype(float) @ (np.log(layout.units) * continuous)
+    y, continuous = rows.y.cpu().numpy(), [not family_of(own).discrete for own in layout.families]
+    dense = ~np.isnan(y) & continuous
+    if rows.event is not None:
+        dense &= rows.event.cpu().numpy()[:, None]
+    total = dense.astype(float) @ np.log(layout.units)
+    if (per := exposures(layout, rows)) is not None:
+        heaped = (y == 0) & [family == "flexible" for family in layout.families]
+        total += (np.log(per) * (dense & ~heaped)).sum(1)
+    return -total
 
 
 def in_user_units(codec: Codec, values: np.ndarray) -> np.ndarray:

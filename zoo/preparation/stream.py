@@ -24,7 +24,6 @@ from zoo.data.streaming.chunks import Held, Parquet, large, within
 from zoo.data.streaming.extremes import Extremes
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, Notice, notify
-from zoo.models.families import CLASSES
 from zoo.models.recipe import Recipe, check_support
 from zoo.preparation import columns
 from zoo.preparation.columns import TrainingData
@@ -88,7 +87,7 @@ class Stream:
 
     def _extremes(self, recipe: Recipe, reading: dict[str, Any]) -> np.ndarray:
         pictured = any(len(source.shape) > 2 for source in self._sources)
-        classes = pictured or recipe.likelihood in CLASSES
+        classes = pictured or bool(recipe.says_classes)
         declared = [name for name, kind in (reading["types"] or {}).items() if kind == "category"]
         targets, dropped = (self._among(several(reading[key])) for key in ("target", "drop"))
         chosen = self._among(declared)

@@ -38,7 +38,7 @@ def elbo(record: Record) -> float:
     assert record.data is not None
     last = slice(-max(settings["steps"] // 10, 1), None)
     means = {name: np.nanmean(values[last], dtype=float) for name, values in record.history.items()}
-    units = log_jacobian(layout, record.data.y).mean()
+    units = (log_jacobian(layout, record.data) * record.data.counts().numpy()).mean()
     return float(layout.rows * (means["likelihood"] - means["local_kl"] + units) - means["kl"])
 
 
@@ -60,6 +60,8 @@ def leave_one_out(record: Record) -> Check:
     obstacles = _no_density(first) | {
         "kl_weight is not 1": settings["kl_weight"] != 1,
         "several members are mixed": len(record.members) > 1 and not sampled,
+        "rows have weights, groups or times": {"sample_weight", "group", "time"}
+        & {*record.spec.layout.roles},
         "the noise was recalibrated": settings["recalibrated"],
         "the fit was saved without its training data": record.data is None,
     }
@@ -70,7 +72,7 @@ def leave_one_out(record: Record) -> Check:
     draws = sampled or (1000 if first.model.vectorised else 200)
     posterior = PosteriorPredictive(record.members, draws)
     scores = posterior.over_rows(lambda mixture, y: mixture.log_likelihood(y), rows, axis=1)
-    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, rows.y))
+    return checks.loo(scores.cpu().numpy() + log_jacobian(posterior.layout, rows))
 
 
 def _ratio_draws(first: Member) -> int:
@@ -90,14 +92,12 @@ def guide_ratios(record: Record, rows: Batch) -> dict[str, np.ndarray]:
     first = record.members[0]
     if _no_ratios(record) or len(rows) < first.model.layout.rows:
         return {}
-    families = first.model.likelihood.families
-    corrections = [(family.widen, family.extra) for family in families]
-    Correction.none(rows.y[0].to(first.model.device)).apply([first])
+    correction = Correction.of(first)
+    Correction.none(correction.widen).apply([first])
     try:
         ratios = log_ratios(first, rows, record.settings["kl_weight"], _ratio_draws(first))
     finally:
-        for family, correction in zip(families, corrections, strict=True):
-            family.widen, family.extra = correction
+        correction.apply([first])
     return {"log_ratios": ratios.cpu().numpy()}
 
 

@@ -19,7 +19,7 @@ from zoo.predictive.held_out import (
     shuffled,
     spread_out,
 )
-from zoo.results import approximation, points
+from zoo.results import approximation, parameters, points
 from zoo.runtime.archive import digest
 
 _UNSEEN = "Pass rows that the fit has not seen to diagnose()."
@@ -39,7 +39,7 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     assert record.data is not None
     rows = record.data
     model, few = record.members[0].model, shuffled(rows, 1000)
-    record = replace(record, summary=points.standard_units(record, few.y))
+    record = replace(record, summary=record.summary | points.standard_units(record, few.y))
     shown = spread_out(few, 500 if predicts(model.layout) else 200)
     if predictions is None or _plain_normals(record) or model.sites.latent:
         seen = gather(record.members, shown)
@@ -49,7 +49,7 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     summary |= approximation.guide_ratios(record, rows) | {"digest": _digest(rows)}
     for column in _plain_normals(record):
         summary[f"shape_scores{column}"] = tails.shape_scores(*_errors(seen, column))
-    summary |= outline(record, few)
+    summary |= outline(record, few) | parameters.unseen_covariance(record, rows)
     if predictions is not None and "pit" in predictions:
         summary["pit_counts"] = pit_counts(predictions)
     record = replace(record, summary=summary)
@@ -72,14 +72,16 @@ def outline(record: Record, rows: Batch) -> dict[str, np.ndarray]:
 
 def _digest(rows: Batch) -> np.ndarray:
     """Tells the training rows when they are given again, even to a fit saved without them."""
-    fields = shuffled(rows, 1000).fields().values()
+    few = shuffled(rows, 1000)
+    fields = few.x, few.y
     return np.array(bytearray.fromhex(digest(each.float().nan_to_num() for each in fields)))
 
 
 def _plain_normals(record: Record) -> list[int]:
-    """The predicted columns whose noise is Normal, with no latent to reshape it."""
+    """The predicted columns whose noise is Normal, with nothing to reshape or hide it."""
     model = record.members[0].model
-    families = model.layout.families if predicts(model.layout) and not model.sites.latent else ()
+    reshaped = model.sites.latent or record.calibration or model.likelihood.reads_rows
+    families = model.layout.families if predicts(model.layout) and not reshaped else ()
     return [column for column, family in enumerate(families) if family == "normal"]
 
 
@@ -93,21 +95,33 @@ def pit_counts(predictions: HeldOutPredictions) -> np.ndarray:
     return np.histogram(predictions["pit"][~np.isnan(predictions["pit"])].clip(0, 1), _PIT_EDGES)[0]
 
 
-def _is_training(record: Record, rows: Batch) -> bool:
+def is_training(record: Record, rows: Batch) -> bool:
     return np.array_equal(record.summary.get("digest", ()), _digest(rows))
+
+
+def held_out(record: Record, rows: Batch) -> HeldOutPredictions:
+    return gather(record.members, rows, calibration=record.calibration)
+
+
+def recalibrated(record: Record, rows: int) -> Record:
+    """Without the verdicts of training on intervals and probabilities that have since changed."""
+    why = f"It was calibrated on {rows:,} rows, which cannot also judge it. {_UNSEEN}"
+    summary = {name: own for name, own in record.summary.items() if name != "pit_counts"}
+    voided = [skipped(name, why) for name in ("calibration", "predictive")]
+    return replace(record, held_out=record.held_out + voided, summary=summary)
 
 
 def diagnose(record: Record, rows: Batch | None = None) -> Diagnosis:
     """The verdicts from training, renewed as far as new inputs and outcomes allow."""
     far = distance(record, rows)
     verdicts = [record.convergence, *record.held_out, far]
-    if rows is not None and rows.y.shape[1] and _is_training(record, rows):
+    if rows is not None and rows.y.shape[1] and is_training(record, rows):
         why = "These are the training rows, which flatter the fit, so no check was run on them."
         verdicts.append(skipped("shift", f"{why} {_UNSEEN}"))
     elif rows is not None and rows.y.shape[1]:
         before = {"train_log_density": record.summary.get("train_log_density", np.empty(0))}
         failed = {check.name for check in verdicts if check.passed is False}
-        renewed = _judge(record, gather(record.members, rows) | before)
+        renewed = _judge(record, held_out(record, rows) | before)
         if far.passed is False:  # Any fit scores lower on such rows.
             renewed = [check for check in renewed if check.name != "overfitting"]
         # Rows too few for a verdict do not clear a fault that training found.
@@ -141,6 +155,8 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
     unjudged = skipped("overfitting", none)
     if not predicts(layout):
         return [unjudged if seen else checks.generalisation(*densities)]
+    if "group" in predictions:
+        predictions = _thinned(predictions)
     y, numeric = predictions["y"], np.array(layout.classes) == 0
     errors = (predictions.get("mean", y) - y)[:, numeric]
     calibration, predictive, losses, normals = [], [], [], _plain_normals(record)
@@ -169,6 +185,15 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
         worst,
         _worst(predictive),
     ]
+
+
+def _thinned(predictions: HeldOutPredictions) -> HeldOutPredictions:
+    """The checks count rows as independent, so a group keeps as many as its rows are worth."""
+    group = np.unique(predictions["group"], return_inverse=True)[1]
+    values = predictions["pit"][:, 0] if "pit" in predictions else predictions["log_density"]
+    kept = outcomes.worth_keeping(values, group)
+    by_row = predictions.keys() - {"train_log_density"}
+    return {name: own[kept] if name in by_row else own for name, own in predictions.items()}
 
 
 def _about(record: Record, column: int, check: Check) -> Check:

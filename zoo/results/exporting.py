@@ -14,7 +14,7 @@ from zoo.errors import DataError, notify
 from zoo.options import require_count
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.posterior import PosteriorPredictive, Untrained
-from zoo.preparation.encoding import in_user_units, log_jacobian
+from zoo.preparation.encoding import exposures, in_user_units, log_jacobian
 from zoo.results.approximation import chain_draws
 from zoo.runtime.isolation import isolated
 from zoo.training.member import Member
@@ -65,13 +65,15 @@ def export(
 
     def shown(values: Tensor) -> dict[str, np.ndarray]:
         result = in_user_units(outcomes, values.cpu().numpy())
+        if (per := exposures(posterior.layout, rows)) is not None:
+            result = result * per
         return {"y": result[..., 0] if y.shape[1] == 1 else result}
 
     # One name cannot have two sets of dimensions, so a joint score gets its own.
     joint = "y" if y.shape[1] == 1 else "y_row"
     groups = {
         "observed_data": shown(y),
-        "log_likelihood": {joint: scores.cpu().numpy() + log_jacobian(posterior.layout, y)},
+        "log_likelihood": {joint: scores.cpu().numpy() + log_jacobian(posterior.layout, rows)},
     }
     for group, source in (("posterior", posterior), ("prior", prior)):
         groups[group] = {name: own.cpu().numpy() for name, own in source.weights().items()}

@@ -15,9 +15,9 @@ from zoo.errors import DataError, notify
 from zoo.io import storage
 from zoo.io.record import Record
 from zoo.options import require_count, require_flag
-from zoo.predictive.held_out import HeldOutPredictions, gather
+from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.posterior import PosteriorPredictive
-from zoo.preparation.encoding import encode
+from zoo.preparation.encoding import scored_rows
 from zoo.results import diagnosing, exporting, reporting
 from zoo.runtime import archive
 from zoo.runtime.files import replacing
@@ -74,15 +74,16 @@ class Fit:
         self, draws: int | None, seed: int | None, **options: Any
     ) -> PosteriorPredictive:
         require_count("draws", draws, optional=True)
-        members = self._record.members
+        members, calibration = self._record.members, self._record.calibration
         if draws is not None or seed != 0 or any(options.values()):
-            return PosteriorPredictive(members, draws, seed, **options)
+            return PosteriorPredictive(members, draws, seed, calibration=calibration, **options)
         if not self._usual or self._usual[2] != [own._version for own in self._usual[1]]:
             tensors = [own for member in members for own in member.state_dict().values()]
-            self._usual = PosteriorPredictive(members), tensors, [own._version for own in tensors]
+            usual = PosteriorPredictive(members, calibration=calibration)
+            self._usual = usual, tensors, [own._version for own in tensors]
         return self._usual[0]
 
-    def _rows(self, data: Any, y: Any = None) -> Batch:
+    def _rows(self, data: Any, y: Any = None, **roles: Any) -> Batch:
         """Encoded inputs and outcomes: of `data` where it has any outcome, or of training."""
         if data is None:
             if y is not None:
@@ -93,11 +94,7 @@ class Fit:
                     "include_data=True."
                 )
             return self._record.data
-        rows = encode(self.schema, *self.schema.split(data, y))
-        known = ~rows.y.isnan().all(1)
-        if not known.any():
-            raise DataError("No row has an observed value to score.")
-        return rows[known]
+        return scored_rows(self.schema, self.model.layout, data, y, roles)
 
     def posterior(self, draws: int = 200, *, seed: int | None = 0) -> dict[str, np.ndarray]:
         """Draws (draws, *shape) of each weight site, in standardised units."""
@@ -114,7 +111,7 @@ class Fit:
         return diagnosing.diagnose(self._record, self._unlabelled(data, y) or self._rows(data, y))
 
     def _held_out(self, data: Any, y: Any) -> HeldOutPredictions:
-        return gather(self._record.members, self._rows(data, y))
+        return diagnosing.held_out(self._record, self._rows(data, y))
 
     def _unlabelled(self, data: Any, y: Any) -> Batch | None:
         """The encoded inputs, if `data` has no outcome at all."""
@@ -142,7 +139,7 @@ class Fit:
         if data is None and len(rows) < self.model.layout.rows:
             notify(f"The data was streamed, so the export draws on {len(rows):,} sampled rows.")
         count = exporting.draw_count(self._record.members, draws)
-        posterior = self._posterior(count, seed, samples=16)
+        posterior = PosteriorPredictive(self._record.members, count, seed, samples=16)
         return exporting.export(posterior, self.schema.outcomes, rows, seed)
 
     def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:

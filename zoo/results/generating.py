@@ -71,7 +71,7 @@ class ScoringFit(Fit):
         if (rows := possible & hard).any():
             scores[rows] = RowPosterior(posterior, seed).log_prob(batch[rows], samples)
         scores[values.isnan().all(1)] = 0
-        return scores.numpy() + log_jacobian(self.model.layout, values)
+        return scores.numpy() + log_jacobian(self.model.layout, batch)
 
     def evaluate(
         self,

@@ -24,7 +24,11 @@ def number_names(record: Record) -> list[str]:
 def located(record: Record, rows: Batch) -> np.ndarray:
     """Where rows lie: their inputs if the fit has any, or else the rows themselves."""
     if record.schema.inputs is not None or not rows.y.shape[1]:
-        return rows.x.cpu().flatten(1).float().numpy()
+        x, table = rows.x.cpu().flatten(1).float().numpy(), record.schema.inputs
+        if (time := dict(record.schema.roles).get("time")) and isinstance(table, Table):
+            # The checks are already of later rows, which all lie beyond the earlier in time.
+            x = x * np.array([name != time.name for name in table.names])[table.owners]
+        return x
     return _modelled(record, rows.y)
 
 

@@ -12,11 +12,15 @@ from torch import Tensor
 
 from zoo.contracts import Batch
 from zoo.data import Table
+from zoo.data.reading.sources import native
+from zoo.data.roles import check_order
 from zoo.data.schema import check_lengths
-from zoo.options import is_positive, require, require_count
+from zoo.errors import DataError
+from zoo.options import is_positive, require, require_count, require_level
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
-from zoo.preparation.encoding import log_jacobian
+from zoo.preparation.encoding import exposures, scales
+from zoo.results.scoring import log_densities
 from zoo.runtime.isolation import isolated
 from zoo.runtime.lazy import cached_property
 
@@ -58,8 +62,12 @@ class Prediction:
         return self._posterior.mixture(self._rows)
 
     def _numbers(self, values: np.ndarray, shifted: bool = True) -> np.ndarray:
-        columns = ((self._outcomes.columns[i], values[..., i]) for i in self._numeric)
-        return _together([c.decode(own) if shifted else own * c.scale for c, own in columns])
+        return _together([self._number(values, at, shifted) for at in self._numeric])
+
+    def _number(self, values: np.ndarray, at: int, shifted: bool = True) -> np.ndarray:
+        column, per = self._outcomes.columns[at], exposures(self._posterior.layout, self._rows)
+        found = column.decode(values[..., at]) if shifted else values[..., at] * column.scale
+        return found if per is None else found * per[:, at]
 
     def _need(self, columns: list[int]) -> None:
         if not columns:
@@ -92,7 +100,7 @@ class Prediction:
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
         """The mixture's equal-tailed interval (low, high) that holds this much probability."""
         self._need(self._numeric)
-        require("level", level, is_positive(level) and level < 1, "between 0 and 1, such as 0.9")
+        require_level(level)
         ends = self.quantile([(1 - level) / 2, (1 + level) / 2])
         return ends[..., 0], ends[..., 1]
 
@@ -113,12 +121,36 @@ class Prediction:
 
     def log_prob(self, y: Any) -> np.ndarray:
         """The log density of each row's outcomes together. Missing ones are integrated out."""
-        values = torch.as_tensor(self._outcomes.encode(y))
-        check_lengths(len(self), len(values))
-        scores = self._posterior.over_rows(
-            lambda m, own: m.log_prob(own), replace(self._rows, y=values)
-        )
-        return scores.cpu().numpy() + log_jacobian(self._posterior.layout, values)
+        check_lengths(len(self), self._outcomes.count(y))
+        check_order(self._index.to_series(), y)
+        values = self._outcomes.encode(y, exposures(self._posterior.layout, self._rows))
+        return log_densities(self._posterior, replace(self._rows, y=torch.as_tensor(values)))
+
+    def cdf(self, y: Any) -> np.ndarray:
+        """P(outcome ≤ y), for one number or for values in the shape of `mean`."""
+        self._need(self._numeric)
+        check_order(self._index.to_series(), y)
+        shape = (len(self), len(self._numeric))
+        try:
+            values = np.asarray(native(y) if np.ndim(y) else y, float)
+            by_row = values.ndim == 1 and (len(values) == len(self) or shape[1] == 1)
+            values = np.broadcast_to(values[:, None] if by_row else values, shape)
+        except (TypeError, ValueError) as error:
+            raise DataError(
+                f"y must be a number, or one for each of the {len(self)} rows."
+            ) from error
+        found = self._cdf(values).clip(0, 1)
+        found = np.where(np.isnan(values), np.nan, np.where(np.isinf(values), values > 0, found))
+        return found[:, 0] if shape[1] == 1 else found
+
+    def _cdf(self, values: np.ndarray) -> np.ndarray:
+        columns, per = self._outcomes.columns, exposures(self._posterior.layout, self._rows)
+        y = np.zeros((len(self), len(columns)))
+        y[:, self._numeric] = np.nan_to_num(values, posinf=0, neginf=0)
+        y = (y / (1 if per is None else per) - [c.shift for c in columns]) / scales(self._outcomes)
+        rows = replace(self._rows, y=torch.as_tensor(y.clip(-1e30, 1e30)).float())
+        found = self._posterior.over_rows(lambda mixture, own: mixture.cdf(own), rows)
+        return found.cpu().double().numpy()[:, self._numeric]
 
     def sample(self, n: int = 1, *, seed: int | None = None) -> np.ndarray:
         """(n, rows) outcomes with noise. The rows of one sample share a weight draw."""
@@ -132,7 +164,7 @@ class Prediction:
         parts = [
             self._classes(i)[values[..., i].astype(int)]
             if column.classes
-            else column.decode(values[..., i])
+            else self._number(values, i)
             for i, column in enumerate(self._outcomes.columns)
         ]
         return _together(parts)
@@ -170,7 +202,7 @@ class Prediction:
 
     @property
     def classes(self) -> Any:
-        """The sorted labels, in the order of the columns of `probs`."""
+        """The labels of the columns of `probs`: in an ordered category's order, or else sorted."""
         self._need(self._labelled)
         return _only([self._classes(column) for column in self._labelled])
 
@@ -202,15 +234,20 @@ class Prediction:
         information = self.mutual_information.reshape(len(self), -1).sum(1)
         return np.argsort(-information, kind="stable")[:n]
 
-    def to_frame(self, level: float = 0.9) -> pd.DataFrame:
+    def to_frame(self, level: float = 0.9, *, quantiles: Sequence[float] = ()) -> pd.DataFrame:
         """A row for each input row. With several outcomes, columns begin with their names."""
         fields: dict[int, dict[str, np.ndarray]] = {}
+        if len(quantiles) and not self._numeric:
+            raise DataError("This fit predicts classes, which have no quantiles.")
         if self._numeric:
             numbers = {
                 name: getattr(self, name)
                 for name in ("mean", "std", "epistemic_std", "aleatoric_std")
             }
             numbers["low"], numbers["high"] = self.interval(level)
+            if levels := np.ravel(quantiles).tolist():
+                found = np.moveaxis(self.quantile(levels), -1, 0)
+                numbers |= {f"q{q:g}": own for q, own in zip(levels, found, strict=True)}
             for position, column in enumerate(self._numeric):
                 fields[column] = {k: v.reshape(len(v), -1)[:, position] for k, v in numbers.items()}
         for position, column in enumerate(self._labelled):

@@ -25,7 +25,7 @@ from zoo.preparation.encoding import in_user_units, scales
 from zoo.results import diagnosing, exporting
 from zoo.results.fit import Fit
 from zoo.results.prediction import Prediction
-from zoo.results.supervised import scores_of
+from zoo.results.scoring import scores_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

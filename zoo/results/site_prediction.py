@@ -123,6 +123,9 @@ class SitePrediction(Prediction):
             scores = replay.log_likelihood(self._which)
         return (scores.logsumexp(0) - np.log(len(scores))).numpy()
 
+    def _cdf(self, values: np.ndarray) -> np.ndarray:
+        return (self._found["value"].numpy().reshape(-1, *values.shape) <= values).mean(0)
+
     def _pit(self, observed: np.ndarray) -> np.ndarray:
         """The predictive CDF at each cell, at random within the mass of a discrete value."""
         values, tie = self._found["value"].numpy(), np.random.default_rng(0).random(observed.shape)

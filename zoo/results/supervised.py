@@ -1,6 +1,9 @@
 """A fit with an outcome."""
 
-from typing import TYPE_CHECKING, Any
+import copy
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import pandas as pd
@@ -9,17 +12,20 @@ import torch
 from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.reading.sources import native
-from zoo.diagnostics import plots, scores
+from zoo.diagnostics import Diagnosis, plots
 from zoo.errors import DataError
-from zoo.options import require_one_of
+from zoo.options import require_level, require_one_of
 from zoo.predictive.held_out import spread_out
-from zoo.predictive.mixture import Mixture
 from zoo.predictive.new_labels import has_new_labels
 from zoo.predictive.posterior import PosteriorPredictive, generate
-from zoo.preparation.encoding import in_user_units, log_jacobian, scales
+from zoo.preparation.encoding import exposures, in_user_units, with_roles
+from zoo.results import diagnosing, explaining, parameters
+from zoo.results.calibrating import calibrated
 from zoo.results.fit import Fit
 from zoo.results.generating import inputs_for
 from zoo.results.prediction import Prediction
+from zoo.results.scoring import scores_of
+from zoo.results.updating import updated
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -54,22 +60,34 @@ class OutcomeFit(Fit):
             draws = 40 * len(members)  # They differ only in the label that they take it for.
         return self._posterior(draws, seed, mean_weights=weights == "mean")
 
-    def _inputs(self, data: Any) -> tuple[Batch, pd.Index]:
-        codec = self.schema.inputs
+    def _inputs(self, data: Any, roles: Mapping[str, Any], *more: str) -> tuple[Batch, pd.Index]:
+        codec, found = self.schema.inputs, dict[str, pd.Series]()
         assert codec is not None
         if isinstance(codec, Table):
             data = native(data, codec.as_text)
+        if roles or self.schema.roles:
+            needed = ("exposure", "group", "time", *more)
+            data, found = self.schema.with_roles(self.schema.read(data), roles, needed)
         x = torch.as_tensor(codec.features(data))
         if not len(x):
             raise DataError("The data has no rows to predict.")
         index = codec.index(data) if isinstance(codec, Table) else pd.RangeIndex(len(x))
-        return Batch.of_inputs(x), index
+        return with_roles(Batch.of_inputs(x), self.schema.role_values(found)), index
 
     def predict(
-        self, data: Any, *, draws: int | None = None, weights: str = "draws", seed: int | None = 0
+        self,
+        data: Any,
+        *,
+        draws: int | None = None,
+        weights: str = "draws",
+        seed: int | None = 0,
+        **roles: Any,
     ) -> Prediction:
-        """The predictive distribution. `weights="mean"` makes ordinary dropout's single pass."""
-        rows, index = self._inputs(data)
+        """The predictive distribution. `weights="mean"` makes ordinary dropout's single pass.
+
+        Here and in the methods below, `exposure=` and the like give what the data has no column for.
+        """
+        rows, index = self._inputs(data, roles)
         return Prediction(self._for_rows(rows, draws, weights, seed), rows, self._outcomes, index)
 
     def evaluate(
@@ -80,25 +98,86 @@ class OutcomeFit(Fit):
         draws: int | None = None,
         weights: str = "draws",
         seed: int | None = 0,
+        **roles: Any,
     ) -> dict[str, float]:
         """Scores in the user's units, over the rows that have an outcome.
 
         `log_likelihood` is the mean per row. Numbers add `rmse`, `crps` and `coverage_90`, and
-        classes `accuracy`, `brier` and `ece`. Each is averaged over the outcomes of its kind.
+        classes `accuracy`, `brier` and `ece`. Each is averaged over the outcomes of its kind. With
+        `event`, `concordance` takes the place of `rmse` and `crps`.
         """
-        rows = self._rows(data, y)
+        rows = self._rows(data, y, **roles)
         return scores_of(self._for_rows(rows, draws, weights, seed), rows, self._outcomes)
+
+    def diagnose(self, data: Any = None, y: Any = None, **roles: Any) -> Diagnosis:
+        """Check the fit: on `data`, which it must not have seen, or on the rows it held out.
+
+        Inputs with no outcome are checked for their distance from the training data.
+        """
+        if not roles or data is None:
+            return super().diagnose(data, y)
+        timed = self.schema.with_roles(self.schema.read(data), roles, ["time"])[0]
+        rows = self._unlabelled(timed, y) or self._rows(data, y, **roles)
+        return diagnosing.diagnose(self._record, rows)
+
+    def importance(
+        self, data: Any, y: Any = None, *, level: float = 0.9, **roles: Any
+    ) -> pd.DataFrame:
+        """For each column, the log likelihood a row that is lost when its values are shuffled.
+
+        `low` and `high` bound its `mean`, largest first. Give rows that the fit has not seen.
+        """
+        rows = self._rows(data, y, **roles)
+        posterior = self._for_rows(rows, None, "draws", 0)
+        return explaining.importance(posterior, self.schema, rows, require_level(level))
+
+    def effect(self, column: Any, data: Any, *, level: float = 0.9, **roles: Any) -> pd.DataFrame:
+        """The expected outcome, averaged over `data` with the column set to each of its values.
+
+        `low` and `high` bound its `mean`. Of classes it is a probability, and where there are
+        several curves, `outcome` names each.
+        """
+        rows = self._rows(None) if data is None else self._inputs(data, roles, "sample_weight")[0]
+        posterior = self._for_rows(rows, None, "draws", 0)
+        return explaining.effect(posterior, self.schema, column, rows, require_level(level))
+
+    def summary(self, level: float = 0.9) -> pd.DataFrame:
+        """The `mean`, `sd`, `low` and `high` of each parameter that has a meaning.
+
+        Those are a linear model's coefficients, the groups' effects and the likelihood's own.
+        """
+        return parameters.summary(self._record, require_level(level))
+
+    def calibrate(self, data: Any, y: Any = None, **roles: Any) -> Self:
+        """A fit whose intervals cover rows like these as they promise, by split conformal.
+
+        The fit must not have seen them. Classes get a temperature.
+        """
+        rows, twin = self._rows(data, y, **roles), copy.deepcopy(self)
+        summary = {k: v for k, v in twin._record.summary.items() if not k.startswith("conformal")}
+        plain = type(self)(replace(twin._record, summary=summary))
+        posterior = plain._for_rows(rows, None, "draws", 0)
+        return type(self)(calibrated(plain._record, posterior, rows))
+
+    def update(self, data: Any, y: Any = None, **roles: Any) -> Self:
+        """A fit that has also learned these rows, from a warm start. It needs the old rows."""
+        return type(self)(updated(self._record, data, y, roles))
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:
         """`n` outcomes for the inputs in `given`, which is one row or `n` rows."""
-        values = generate(self._record.members, inputs_for(self.schema, n, given), seed)
-        result = self._outcomes.decode(values, sample=True)
+        rows = inputs_for(self.schema, n, given)
+        if self.schema.roles:
+            rows = self._inputs(given, {})[0].map(lambda own: own.expand(n, *own.shape[1:]))
+        values = generate(self._record.members, rows, seed, calibration=self._record.calibration)
+        result = self._outcomes.decode(values, sample=True, per=exposures(self.model.layout, rows))
         return result[:, 0] if isinstance(result, np.ndarray) and result.shape[1] == 1 else result
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Predictions against `data` or the training rows, or the loss if the fit has neither."""
         if data is None and self._record.data is None:
-            return plots.loss(self.history["loss"])
+            return plots.loss(
+                self.history["loss"], held_out=self._record.summary.get("held_out_scores")
+            )
         rows = spread_out(self._rows(data, y))
         x, values = rows.x, rows.y
         outcomes, inputs, posterior = self._outcomes, self.schema.inputs, self._posterior(None, 0)
@@ -112,8 +191,13 @@ class OutcomeFit(Fit):
             )
             codes = values[known, 0].long().numpy()
             return plots.classification(probs, codes, classes=outcomes.columns[0].classes)
-        observed = in_user_units(outcomes, values.numpy())[:, numeric]
-        if isinstance(inputs, Table) and x.shape[1] == len(numeric) == 1:
+        observed = in_user_units(outcomes, values.numpy())
+        if (per := exposures(posterior.layout, rows)) is not None:
+            observed = observed * per
+        if rows.event is not None:  # Only what was seen is drawn.
+            observed = np.where(rows.event.numpy()[:, None], observed, np.nan)
+        observed, alone = observed[:, numeric], rows.exposure is None and rows.group is None
+        if isinstance(inputs, Table) and x.shape[1] == len(numeric) == 1 and alone:
             margin = float(x.max() - x.min()) / 4
             grid = torch.linspace(float(x.min()) - margin, float(x.max()) + margin, 300)[:, None]
             curve = Prediction(posterior, Batch.of_inputs(grid), outcomes, pd.RangeIndex(len(grid)))
@@ -131,37 +215,3 @@ class OutcomeFit(Fit):
         mean, low, high = (v.reshape(len(x), -1) for v in (prediction.mean, *prediction.interval()))
         names = [outcomes.names[i] for i in numeric]
         return plots.predicted_against_observed(observed, mean, low, high, names=names)
-
-
-def scores_of(posterior: PosteriorPredictive, rows: Batch, outcomes: Table) -> dict[str, float]:
-    """See `OutcomeFit.evaluate`."""
-    values, counts = rows.y, posterior.layout.classes
-    labelled = [column for column, count in enumerate(counts) if count]
-
-    def measure(mixture: Mixture, own: torch.Tensor) -> torch.Tensor:
-        parts = [mixture.log_prob(own)[:, None]]
-        parts += [mixture.class_probs(column).mean(0) for column in labelled]
-        if not all(counts):
-            parts += [mixture.moments()[0] - own, mixture.crps(own), mixture.covers(own, 0.9)]
-        return torch.cat([part.double() for part in parts], 1)
-
-    ends = np.cumsum([1, *(counts[column] for column in labelled)])
-    density, *probs, rest = np.split(posterior.over_rows(measure, rows).cpu().numpy(), ends, 1)
-    result = {"log_likelihood": np.mean(density[:, 0] + log_jacobian(posterior.layout, values))}
-    known = ~values.isnan().cpu().numpy()
-    if (cells := known & (np.array(counts) == 0)).any():
-        error, crps, covered = np.split(rest, 3, 1)
-        unit = scales(outcomes)
-        result["rmse"] = np.sqrt(np.mean((error * unit)[cells] ** 2))
-        result["crps"] = np.mean((crps * unit)[cells])
-        result["coverage_90"] = np.mean(covered[cells])
-    pairs = [
-        (own[known[:, column]], values[known[:, column], column].long().cpu().numpy())
-        for column, own in zip(labelled, probs, strict=True)
-        if known[:, column].any()
-    ]
-    if pairs:
-        result["accuracy"] = np.mean([np.mean(p.argmax(1) == codes) for p, codes in pairs])
-        result["brier"] = np.mean([scores.brier(*pair) for pair in pairs])
-        result["ece"] = np.mean([scores.expected_calibration_error(*pair) for pair in pairs])
-    return {name: float(value) for name, value in result.items()}

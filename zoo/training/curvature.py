@@ -44,9 +44,12 @@ def _fisher(
         with torch.no_grad():
             z = model.propose(rows, torch.randn(len(rows), 1, model.noise_size).to(mode))[0][:, 0]
             f, _, _, scale = model.decode(by_site(mode) | paths, rows, z)
-            drawn = torch.where(rows.y.isnan(), rows.y, model.likelihood(f).sample())
+            # When a row would have been censored is not known, so its own outcome stands.
+            kept = rows.y.isnan() | (rows.event is not None)
+            drawn = torch.where(kept, rows.y, model.likelihood(f).sample())
         with torch.enable_grad():
-            log_prob = model.likelihood(f.requires_grad_()).log_prob(drawn).view(len(f), -1).sum(1)
+            cells = model.likelihood.cell_log_prob(f.requires_grad_(), drawn, rows.event)
+            log_prob = cells.view(len(f), -1).sum(1)
             (score,) = torch.autograd.grad((log_prob * scale**0.5).sum(), f)
         with torch.no_grad():
             each = torch.vmap(pull_back, randomness="different")

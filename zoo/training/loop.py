@@ -63,6 +63,7 @@ class TrainingLoop:
         scratch: ScratchFile | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
         twin: Member | None = None,
+        validation: Batch | None = None,
     ) -> None:
         if batch_size < ranks.size:
             raise DataError(
@@ -70,7 +71,9 @@ class TrainingLoop:
                 "Raise batch_size, or start fewer processes."
             )
         self.members, self.data, self.batch_size = members, data, batch_size
-        self.ranks, self._bar = ranks, bar
+        self.ranks, self._bar, self.validation = ranks, bar, validation
+        self.held_out: dict[int, float] = {}
+        """By step, the held-out rows' mean score."""
         self._generator = torch.Generator().manual_seed(seed)
         traced = members[0] if twin is None else twin
         self.device = traced.model.device

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import pyro
@@ -42,7 +42,7 @@ class Member(PyroModule):
     @property
     def is_certain(self) -> bool:
         """Whether every draw is the same function."""
-        return self.shared.is_point and not self.model.has_paths
+        return self.shared.is_point and not (self.model.has_paths or self.model.layout.groups)
 
     def hyperparameters(self) -> dict[str, Tensor]:
         return self.model.hyperparameters() | self.shared.hyperparameters()
@@ -90,6 +90,18 @@ class MemberSpec:
                 member.example().run(guide)  # a guide makes its parameters in its first call
             members.append(member.eval())
         return members
+
+
+def start_from(members: Sequence[Member], rows: Batch) -> None:
+    """A censored outcome starts as a guess at its value, or its bound would pass for a limit."""
+    if rows.event is not None:
+        y, share = rows.y, rows.event.float().mean()
+        excess = -y.std() / share * torch.rand(len(y)).to(y).clamp(min=1e-3).log()
+        excess = excess.ceil() if (y % 1 == 0).all() else excess
+        rows = replace(rows, y=y + (excess * ~rows.event)[:, None])
+    for member in members:
+        member.model.start_from(rows)
+        member.model.likelihood.start_roles(rows)
 
 
 def check_memory(choice: Choice, shapes: Sequence[torch.Size], members: int) -> None:

@@ -4,7 +4,10 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from numbers import Integral, Real
+from pathlib import Path
+from typing import Any
 
+import numpy as np
 import torch
 
 from guides.catalogue import Choice
@@ -179,6 +182,13 @@ class Options:
         if repaid if self.compile == "auto" else self.compile:
             return "compiled"
         return "traced" if steps * len(members) >= FEWEST_STEPS_TO_TRACE else "eager"
+
+
+def is_share(validation: Any) -> bool:
+    """Whether it is anything but rows, or the path of a file of them."""
+    if isinstance(validation, str):
+        return not Path(validation).suffix[1:].isalpha()
+    return validation is None or np.isscalar(validation)
 
 
 def _size(members: Sequence[Member]) -> int:

@@ -8,7 +8,14 @@ import torch
 from torch import Tensor
 
 from zoo.contracts import Batch
-from zoo.predictive.held_out import HeldOutPredictions, gather, joined, predicts, quick_posterior
+from zoo.predictive.held_out import (
+    HeldOutPredictions,
+    by_weight,
+    gather,
+    joined,
+    predicts,
+    quick_posterior,
+)
 from zoo.training.member import Member
 
 _EVIDENCE_NEEDED = 2.0
@@ -34,6 +41,13 @@ class Correction(NamedTuple):
     def none(cls, like: Tensor) -> "Correction":
         return cls(torch.ones_like(like), torch.zeros_like(like))
 
+    @classmethod
+    def of(cls, member: Member) -> "Correction":
+        """The one that it holds."""
+        likelihood = member.model.likelihood
+        found = zip(*((own.widen, own.extra) for own in likelihood.families), strict=True)
+        return cls(*(likelihood.in_order(list(own)) for own in found))
+
     @property
     def changes_anything(self) -> bool:
         return bool(((self.widen != 1) | (self.extra != 0)).any())
@@ -46,24 +60,29 @@ class Correction(NamedTuple):
             member.model.likelihood.recalibrate(*self)
 
 
-def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
+def recalibrate(folds: Sequence[Fold], insist: bool = False) -> tuple[Correction, Tensor]:
     """The correction that maximises held-out density, and each row's score under it.
 
     The score is the log density, averaged for numbers with that of a Normal of constant variance
     around the mean. Density alone rewards explaining hard rows away as noise.
 
-    The members are left uncorrected. A model with latents is scored as it is.
+    The members are left uncorrected. A model with latents is scored as it is, and so is one with
+    groups, unless we `insist`: a few new groups' errors say little of the noise within one.
     """
     none = Correction.none(folds[0].rows.y[0])
     model = folds[0].members[0].model
-    if model.sites.latent or not model.likelihood.adjustable.any():
-        return none, torch.cat([quick_posterior(members).log_prob(rows) for members, rows in folds])
+    counts = torch.cat([rows.counts() for _, rows in folds])
+    counts = counts / counts.mean()
+    left = model.sites.latent or (model.layout.groups and not insist)
+    if left or not model.likelihood.adjustable.any():
+        scores = [quick_posterior(members).log_prob(rows) for members, rows in folds]
+        return none, counts * torch.cat(scores)
     members = [member for fold in folds for member in fold.members]
     mixtures = [(quick_posterior(members).mixture(rows), rows.y) for members, rows in folds]
 
     def cells(correction: Correction) -> Tensor:
         correction.apply(members)
-        return torch.cat([mixture.cell_log_prob(y) for mixture, y in mixtures])
+        return counts[:, None] * torch.cat([mixture.cell_log_prob(y) for mixture, y in mixtures])
 
     with torch.no_grad():
         before = cells(none).sum(0)
@@ -96,7 +115,8 @@ def recalibrate(folds: Sequence[Fold]) -> tuple[Correction, Tensor]:
     squares = errors[:, torch.tensor(model.layout.classes) == 0].square()
     variance = squares.nanmean(0) + 1e-12
     constant = -(variance.log() + squares / variance).nansum(1) / 2
-    return found, (scores + constant) / 2 if squares.numel() else scores
+    plain = not squares.numel() or "event" in model.layout.roles
+    return found, counts * (scores if plain else (scores + constant) / 2)
 
 
 @torch.no_grad()
@@ -107,9 +127,10 @@ def narrowed(folds: Sequence[Fold], correction: Correction, strength: float = 1.
     noise that had to be widened stands in for errors of the weights. If these members have only
     the share `strength` of the finished fit's rows and members, those errors will be smaller.
     """
+    folds = [Fold(members, by_weight(rows)) for members, rows in folds]
     members = [member for fold in folds for member in fold.members]
     model, y = members[0].model, torch.cat([fold.rows.y for fold in folds])
-    if model.sites.latent or all(model.layout.classes):
+    if model.sites.latent or model.layout.groups or all(model.layout.classes):
         return correction
     outputs = [(quick_posterior(members).mixture(rows), rows.y) for members, rows in folds]
     rows = (~y.isnan()).sum(0).clamp(min=1)

@@ -10,12 +10,13 @@ Training is a series of stages, each with a learning rate that falls to zero:
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from zoo.contracts import Batch
 from zoo.errors import TrainingError
 from zoo.predictive.held_out import HeldOutPredictions, shuffled
 from zoo.training.loop import TrainingLoop
@@ -57,6 +58,10 @@ class Plan:
     stops_early: bool = False
     relaxed: tuple[str, ...] = ()
     """The regularisers that a short run weakens as it explains more."""
+    patience: int = 100
+    """The fewest steps without a gain after which a short run stops."""
+    first_new_row: int = 0
+    """The members have already learned the rows before it, so none of those is held out."""
 
     @property
     def rungs(self) -> int:
@@ -93,19 +98,39 @@ class Tuner:
         self._noise: Tensor | None = None
         self.last_gain: tuple[float, float] | None = None
         rows, members = len(run.data), len(run.members)
-        count = self.fold_count() if plan.held_out else 0
-        cuts = hold_out(run.data, plan.held_out, count, run.next_seed()) if count else []
-        self.folds = [Fold(run.members[at::count], run.data[cut[1]]) for at, cut in enumerate(cuts)]
+        cuts = self._cuts(self.fold_count()) if plan.held_out else []
+        count = len(cuts)
+        self.folds = [Fold(run.members[at::count], cut[1]) for at, cut in enumerate(cuts)]
         training = [cuts[at % count][0] if cuts else torch.arange(rows) for at in range(members)]
         run.loader.train_on(training)
         self.trained_on = shuffled(run.data[training[0][:: 1 + rows // 20_000]], 2000)
         self._share = run.loader.counts[0] / run.loader.total
 
+    def _cuts(self, count: int) -> list[tuple[Tensor, Batch]]:
+        """For each fold, the positions of the rows to train on, and the rows to score."""
+        data, given = self.run.data, self.run.validation
+        if given is not None:
+            every, count = torch.arange(len(data)), min(count, len(given))
+            return [(every, given[at::count]) for at in range(count)]
+        fresh = torch.arange(self.plan.first_new_row, len(data))
+        cuts, pool = [], data
+        if self.plan.first_new_row:  # They may all be of one group, or one time.
+            pool = Batch(data.x[fresh], data.y[fresh])
+        for kept, held in hold_out(pool, self.plan.held_out, count, self.run.next_seed()):
+            kept, rows = torch.cat([torch.arange(int(fresh[0])), fresh[kept]]), data[fresh[held]]
+            if rows.group is not None and data.group is not None:
+                new = ~torch.isin(rows.group, data.group[kept])
+                rows = replace(
+                    rows, group=rows.group + new * self.run.members[0].model.layout.groups
+                )
+            cuts.append((kept, rows))
+        return cuts
+
     def fold_count(self) -> int:
         """What is scored should be a mixture: of all members, or of two where rows are scarce."""
         held_out, run = self.plan.held_out, self.run
         wanted = 1 if held_out >= _ENOUGH_ROWS else max(1, len(run.members) // 2)
-        return min(wanted, len(run.data) // held_out)
+        return max(1, min(wanted, len(run.data) // held_out))
 
     def stage(self, steps: int, name: str, rates: Tensor | None = None) -> Trial:
         run = self.run
@@ -117,6 +142,8 @@ class Tuner:
         if self._best is None or trial.score > self._best.score:
             self._best = trial
         self._scored_at = run.steps
+        if self.folds:
+            run.held_out[run.steps] = trial.score
         return trial
 
     def score(self, steps: int) -> Trial:
@@ -130,7 +157,7 @@ class Tuner:
 
     def climb(self, first: int) -> Trial:
         self.run.hyperparameters |= self.plan.start
-        if self.run.members[0].model.defaults().warms_up:
+        if self.run.members[0].model.defaults().warms_up and not self.plan.first_new_row:
             self.run.warm_up = max(1, first // 4)
         chosen = self.stage(first, "training")
         for ladder in self.plan.ladders:

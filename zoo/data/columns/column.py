@@ -59,6 +59,10 @@ class Column:
                 own["dtype"] = "ordered" if dtype.ordered else "category"
                 own["levels"] = tuple(dict.fromkeys(map(label, dtype.categories)))
             classes = tuple(sorted(seen, key=lambda value: (isinstance(value, str), value)))
+            if own["dtype"] == "ordered":
+                classes = tuple(
+                    sorted(classes, key={v: k for k, v in enumerate(own["levels"])}.get)
+                )
             own |= {"high": len(seen) - 1.0, "gaps": sum(seen.values()) < len(series)}
             return cls(name, kind, classes=classes, **own)
         zone = dates.zone_of(series) if kind == "date" else None

@@ -1,5 +1,6 @@
 """Turning the columns of a training frame into `Column`s, and saying what was left out."""
 
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 import numpy as np
@@ -8,7 +9,17 @@ import pandas as pd
 from zoo.data.columns import kinds
 from zoo.data.columns.column import Column, Kind
 from zoo.data.columns.converting import convert, labels, natural
+from zoo.data.spelling import fold
 from zoo.errors import DataError, notify
+
+Classes = bool | Mapping[str, bool] | None
+"""Whether outcomes are classes whatever they look like: all of them, or each that is named."""
+
+
+def said(classes: Classes, name: object) -> bool | None:
+    if not isinstance(classes, Mapping):
+        return classes
+    return next((own for key, own in classes.items() if fold(key) == fold(name)), None)
 
 
 def _known(series: pd.Series) -> np.ndarray:
@@ -28,16 +39,16 @@ def _with(frame: pd.DataFrame, columns: dict[str, pd.Series]) -> pd.DataFrame:
 
 
 def settle_outcomes(
-    frame: pd.DataFrame, declared: dict[str, Kind], classes: bool | None, pictured: bool
+    frame: pd.DataFrame, declared: dict[str, Kind], classes: Classes, pictured: bool
 ) -> tuple[pd.DataFrame, dict[str, Kind], np.ndarray]:
     """The converted outcomes, their kinds, and which rows have any."""
     columns, settled = {}, {}
     kept = np.zeros(len(frame), bool)
     for name in frame.columns:
         series, kind = frame[name], declared.get(name)
-        if classes:
+        if own := said(classes, name):
             kind = "category"
-        elif classes is False and kind != "date" and natural(series).dtype.kind != "M":
+        elif own is False and kind != "date" and natural(series).dtype.kind != "M":
             series, kind = convert(series, "number", lenient=kind == "number"), "number"
         series, found = kinds.settle(series, kind, modelled=True, outcome=True)
         known = _known(series)
@@ -56,12 +67,12 @@ def describe_outcomes(
     frame: pd.DataFrame,
     settled: dict[str, Kind],
     declared: dict[str, Kind],
-    classes: bool | None,
+    classes: Classes,
     standardize: bool,
 ) -> tuple[Column, ...]:
     columns = []
     for name, kind in settled.items():
-        series, inferred = frame[name], classes is None and name not in declared
+        series, inferred = frame[name], said(classes, name) is None and name not in declared
         override = f"types={{{name!r}: 'category'}}"
         if inferred and kind == "category" and (fault := kinds.text_fault(series)):
             raise DataError(
@@ -92,6 +103,7 @@ def describe_table(
     standardize: bool,
     modelled: bool,
     plain: bool,
+    keep: Iterable[str] = (),
 ) -> tuple[pd.DataFrame, tuple[Column, ...]]:
     """The converted frame and its usable columns: inputs, or all that a latent model is to learn.
 
@@ -115,7 +127,7 @@ def describe_table(
             elif not (plain if modelled else column.gaps):  # As an input, a gap tells rows apart.
                 faults[name] = "constant"
                 continue
-        if inferred and kinds.is_numbered(series, column):
+        if inferred and name not in keep and kinds.is_numbered(series, column):
             numbered.append(name)
         if inferred:
             kinds.notice_twins(column)

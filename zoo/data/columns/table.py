@@ -1,5 +1,6 @@
 """Rows of a table as arrays for a model, and back."""
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal
@@ -12,7 +13,7 @@ from zoo.data.messages import LINE, cell, listing
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import Data, is_images, is_numeric, named, native
 from zoo.data.spelling import find, fold, require
-from zoo.errors import DataError, notify
+from zoo.errors import DataError, Notice, notify
 from zoo.runtime.lazy import cached_property
 
 FAR = 3  # A value is far at this many times the training range beyond it.
@@ -37,19 +38,22 @@ class Table:
 
     @property
     def feature_shape(self) -> tuple[int, ...]:
-        widths = ((len(c.classes) or 1) + 2 * len(c.cycles) + c.gaps for c in self.columns)
-        return (sum(widths),)
+        return self.owners.shape
+
+    @cached_property
+    def owners(self) -> np.ndarray:
+        """For each feature, the position of the column that it comes from."""
+        numbered = list(enumerate(self.columns))
+        found = [at for at, column in numbered if column.kind != "category"]
+        found += [at for at, column in numbered for _ in column.classes]
+        found += [at for at, column in numbered for _ in column.cycles] * 2
+        return np.array(found + [at for at, column in numbered if column.gaps])
 
     @property
     def label_features(self) -> tuple[tuple[int, ...], ...]:
         """For each category, the features that stand for its classes and its gap."""
-        start = sum(column.kind != "category" for column in self.columns)
-        flag, found = self.feature_shape[0] - sum(column.gaps for column in self.columns), []
-        for column in self.columns:
-            if column.classes:
-                found.append((*range(start, start + len(column.classes)), *[flag] * column.gaps))
-            start, flag = start + len(column.classes), flag + column.gaps
-        return tuple(found)
+        labelled = (at for at, column in enumerate(self.columns) if column.classes)
+        return tuple(tuple(np.flatnonzero(self.owners == at).tolist()) for at in labelled)
 
     def with_column(self, position: int, column: Column) -> "Table":
         columns = list(self.columns)
@@ -59,6 +63,16 @@ class Table:
     def rescaled(self, position: int, shift: float, scale: float) -> "Table":
         column = replace(self.columns[position], shift=float(shift), scale=float(scale))
         return self.with_column(position, column)
+
+    def spanning(self, data: Any) -> "Table":
+        """With ranges that take in these rows too."""
+        with warnings.catch_warnings(action="ignore", category=Notice):
+            matrix = self._matrix(data, strict=False)
+        low = np.fmin.reduce([self._field("low"), *matrix]).tolist()
+        high = np.fmax.reduce([self._field("high"), *matrix]).tolist()
+        own = zip(self.columns, low, high, strict=True)
+        columns = (c if c.classes else replace(c, low=a, high=b) for c, a, b in own)
+        return replace(self, columns=tuple(columns))
 
     def as_text(self, name: str) -> bool:
         """Whether to leave a file's column unparsed: it holds labels, or the fit ignores it."""
@@ -77,9 +91,10 @@ class Table:
         """float64 (N, K) in the user's units, with codes for categories and NaN for gaps."""
         return np.array(self._matrix(data, strict=True), dtype=float, order="C")
 
-    def encode(self, data: Any) -> np.ndarray:
-        """float32 (N, K): (value - shift) / scale, with NaN for gaps."""
+    def encode(self, data: Any, per: np.ndarray | None = None) -> np.ndarray:
+        """float32 (N, K): (value / per - shift) / scale, with NaN for gaps."""
         matrix = self._matrix(data, strict=True)
+        matrix = matrix if per is None else matrix / per
         out = np.empty(matrix.shape, np.float32)
         shift, scale = self._field("shift"), self._field("scale")
         with np.errstate(over="ignore"):
@@ -130,10 +145,11 @@ class Table:
             )
         return out
 
-    def decode(self, values: Any, *, sample: bool = False) -> Data:
+    def decode(self, values: Any, *, sample: bool = False, per: np.ndarray | None = None) -> Data:
         """Encoded (N, K) values in the user's form. `sample` makes them values that can occur."""
         units = np.asarray(native(values), dtype=float).reshape(-1, len(self.columns))
         units = units * self._field("scale") + self._field("shift")
+        units = units if per is None else units * per
         columns = [column.restore(units[:, at], sample) for at, column in enumerate(self.columns)]
         if self.form == "array":
             floated = (c if is_numeric(c) else c.to_numpy(float, na_value=np.nan) for c in columns)

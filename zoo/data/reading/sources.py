@@ -23,7 +23,8 @@ def _library(data: Any) -> str:
 def _from_polars(series: Any) -> pd.Series:
     values = series.to_list() if series.dtype.is_nested() else series.to_numpy()
     if str(series.dtype).startswith(("Categorical", "Enum")):
-        values = pd.Categorical(values)
+        levels = series.dtype.categories.to_list() if str(series.dtype)[0] == "E" else None
+        values = pd.Categorical(values, levels, ordered=levels is not None)
     result = pd.Series(values, name=series.name or None)
     zone = getattr(series.dtype, "time_zone", None)
     return result.dt.tz_localize("UTC").dt.tz_convert(zone) if zone else result

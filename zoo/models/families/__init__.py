@@ -2,7 +2,7 @@
 
 from zoo.models.families.base import Family, Noise
 from zoo.models.families.continuous import LogNormal, Normal, StudentT
-from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Poisson
+from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomial, Ordinal, Poisson
 from zoo.models.families.flexible import Flexible
 from zoo.models.families.warped import Warped
 
@@ -18,8 +18,9 @@ FAMILIES: dict[str, type[Family]] = {
     "bernoulli": Bernoulli,
     "categorical": Categorical,
     "flexible": Flexible,
+    "ordinal": Ordinal,
 }
-CLASSES = ("bernoulli", "categorical")
+CLASSES = ("bernoulli", "categorical", "ordinal")
 COUNTS = ("poisson", "negative-binomial")
 
 

@@ -19,6 +19,7 @@ class Family(nn.Module):
     filler = 0.0
     expects = "numbers"
     quantiles: Any = None
+    log_survival: Any = None
     widen: Tensor
     extra: Tensor
 
@@ -38,6 +39,19 @@ class Family(nn.Module):
     @property
     def heaps(self) -> Tensor:
         return torch.zeros_like(self.widen, dtype=torch.bool)
+
+    @property
+    def whole(self) -> Tensor | bool:
+        return self.discrete
+
+    def shifts(self) -> Tensor:
+        return torch.eye(1, self.width)
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        return f[..., :1]
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {}
 
     def start_from(self, y: Tensor) -> None:
         pass

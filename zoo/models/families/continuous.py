@@ -83,9 +83,21 @@ class Normal(Family):
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return (cells.loc - y).div_(cells.scale).mul_(0.5**0.5).erfc_().mul_(0.5)
 
+    @staticmethod
+    def log_survival(cells: Any, y: Tensor) -> Tensor:
+        return torch.special.log_ndtr((cells.loc - y) / cells.scale)
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        return (shift + unit * f[..., 0])[..., None]
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {"noise": unit * self.scale(unit)} if self.width == 1 else {}
+
 
 class StudentT(Normal):
     """A Student-t with standard deviation σ and learned degrees of freedom above two."""
+
+    log_survival: Any = None
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
@@ -99,6 +111,10 @@ class StudentT(Normal):
     @staticmethod
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return by_scipy(special.stdtr, cells.df, (y - cells.loc) / cells.scale)
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        degrees = self(self.widen.new_zeros(len(unit), self.width)).df
+        return super().described(unit) | {"degrees of freedom": degrees}
 
 
 class LogNormal(Normal):
@@ -138,6 +154,16 @@ class LogNormal(Normal):
     @staticmethod
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return Normal.cdf(cells, y.clamp(min=0).log())
+
+    @staticmethod
+    def log_survival(cells: Any, y: Tensor) -> Tensor:
+        return Normal.log_survival(cells, y.log())
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        return (unit.log() + self.centre + self.spread * f[..., 0])[..., None]
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {"noise": self(self.centre[:, None]).scale} if self.width == 1 else {}
 
     def features(self, y: Tensor) -> Tensor:
         return (y.log() - self.centre) / self.spread

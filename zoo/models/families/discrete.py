@@ -51,12 +51,23 @@ class Poisson(_Whole):
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return torch.special.gammaincc(y.floor().clamp(min=0) + 1, cells.rate) * (y >= 0)
 
+    @staticmethod
+    def log_survival(cells: Any, y: Tensor) -> Tensor:
+        # Where the tail underflows, its first term is nearly all of it.
+        tail = torch.special.gammainc(y.double() + 1, cells.rate)
+        return tail.clamp(min=1e-200).log().where(tail > 1e-200, cells.log_prob(y.double() + 1))
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        return (self.centre + f[..., 0])[..., None]
+
     def features(self, y: Tensor) -> Tensor:
         return y.log1p() - F.softplus(self.centre)
 
 
 class NegativeBinomial(Poisson):
     """Counts with the Poisson's mean μ and variance μ + μ²/r, with r learned."""
+
+    log_survival: Any = None
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
@@ -72,6 +83,9 @@ class NegativeBinomial(Poisson):
         arguments = cells.total_count, y.floor().clamp(min=0) + 1, torch.sigmoid(-cells.logits)
         return by_scipy(special.betainc, *arguments) * (y >= 0)
 
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {"shape": self.log_shape.clamp(max=15).exp()}
+
 
 class _Classes(Family):
     discrete = adjustable = True
@@ -79,6 +93,10 @@ class _Classes(Family):
     @staticmethod
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return y.new_full(cells.batch_shape, torch.nan)
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        """Log odds against the first class."""
+        return (f if self.width == 1 else f[..., 1:] - f[..., :1]) / self.widen[..., None]
 
     def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
         codes = torch.arange(max(2, self.width), device=y.device)
@@ -108,7 +126,10 @@ class Categorical(_Whole, _Classes):
 
     def __init__(self, columns: int, classes: int, noise: Noise) -> None:
         super().__init__(columns, classes, noise)
-        self.width = classes
+        self.width = self.classes = classes
+
+    def shifts(self) -> Tensor:
+        return torch.eye(self.width)[int(self.width == 2) :]
 
     def forward(self, f: Tensor) -> dist.Distribution:
         return dist.Categorical(logits=f / self.widen[..., None], validate_args=False)
@@ -117,4 +138,43 @@ class Categorical(_Whole, _Classes):
         return self(f).logits
 
     def features(self, y: Tensor) -> Tensor:
-        return (y[..., None] == torch.arange(self.width, device=y.device)).to(y.dtype).flatten(-2)
+        codes = torch.arange(self.classes, device=y.device)
+        return (y[..., None] == codes).to(y.dtype).flatten(-2)
+
+
+class Ordinal(Categorical):
+    """P(y ≤ k) = sigmoid(cₖ − f), for rising cutpoints c (McCullagh 1980).
+
+    Their gaps are learned. Their mean stays where it starts, since f can move them all.
+    """
+
+    centre: Tensor
+
+    def __init__(self, columns: int, classes: int, noise: Noise) -> None:
+        super().__init__(columns, classes, noise)
+        self.width = 1
+        self.register_buffer("centre", torch.zeros(columns, 1))
+        self.log_gaps = nn.Parameter(torch.zeros(columns, classes - 2))
+
+    def start_from(self, y: Tensor) -> None:
+        counts = torch.stack([(y == code).sum(0) + 0.5 for code in range(self.classes)], 1)
+        cutpoints = (counts.cumsum(1) / counts.sum(1, keepdim=True))[:, :-1].logit()
+        self.centre[:], self.log_gaps.data[:] = cutpoints.mean(1, True), cutpoints.diff().log()
+
+    def baseline(self, y: Tensor) -> tuple[Tensor, Tensor]:
+        return Family.baseline(self, y)
+
+    def cutpoints(self) -> Tensor:
+        rising = F.pad(self.log_gaps.exp(), (1, 0)).cumsum(1)
+        return self.centre + rising - rising.mean(1, keepdim=True)
+
+    def forward(self, f: Tensor) -> dist.Distribution:
+        temperature = self.widen[..., None]
+        below, gaps = (self.cutpoints() - f) / temperature, self.log_gaps.exp() / temperature
+        # σ(b) − σ(a) = σ(b)·σ(−a)·(1 − exp(a − b)), in which nothing cancels.
+        ends = F.pad(F.logsigmoid(below), (0, 1)) + F.pad(F.logsigmoid(-below), (1, 0))
+        logits = ends + F.pad((-torch.expm1(-gaps)).log(), (1, 1))
+        return dist.Categorical(logits=logits, validate_args=False)
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {f"cutpoint {k}": c / self.widen for k, c in enumerate(self.cutpoints().T, 1)}

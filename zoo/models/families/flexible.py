@@ -79,7 +79,21 @@ class Flexible(Family):
     @property
     def heaps(self) -> Tensor:
         flat = (self.values.diff() == 0) & (self.scores.diff() > 0)
-        return flat.any(1) & (self.radius != 0.5)
+        return flat.any(1) & ~self.whole
+
+    @property
+    def whole(self) -> Tensor:
+        return self.radius == 0.5
+
+    def shifts(self) -> Tensor:
+        return (torch.arange(self.width) < len(_START[0])).float()[None]
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        """G is taken to be its chord from a score of −1 to 1."""
+        ends = torch.stack([-torch.ones_like(unit), torch.ones_like(unit)])
+        (low, high), cells = _interpolate(ends, self.scores, self.values)[0], self(f.to(self.start))
+        score = (cells.loc * cells.log_weight.exp()).sum(-1)
+        return (shift + unit * (low + (high - low) * (score + 1) / 2))[..., None]
 
     def cell(self, y: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """The least and largest score that give y, and the length that their mass is spread on."""
@@ -91,7 +105,7 @@ class Flexible(Family):
     def outcome(self, z: Tensor) -> Tensor:
         """G(z), rounded if whole."""
         y = _interpolate(z.clamp(-FAR, FAR), self.scores, self.values)[0]
-        return torch.where(self.radius == 0.5, y.round() + 0.0, y).to(z.dtype)
+        return torch.where(self.whole, y.round() + 0.0, y).to(z.dtype)
 
     def forward(self, f: Tensor) -> "WarpedMixture":
         f = F.pad(f[..., None], (0, 0, 0, 2)) if self.width == 1 else f.unflatten(-1, (3, -1))
@@ -102,13 +116,19 @@ class Flexible(Family):
     @staticmethod
     def cdf(cells: Any, y: Tensor) -> Tensor:
         family = cells.family
-        return cells.score_cdf(family.cell(torch.where(family.radius == 0.5, y.floor(), y))[1])
+        return cells.score_cdf(family.cell(torch.where(family.whole, y.floor(), y))[1])
 
     @staticmethod
     def below(cells: Any, y: Tensor) -> Tensor:
         """P(Y < y)."""
         family = cells.family
-        return cells.score_cdf(family.cell(torch.where(family.radius == 0.5, y.ceil(), y))[0])
+        return cells.score_cdf(family.cell(torch.where(family.whole, y.ceil(), y))[0])
+
+    @staticmethod
+    def log_survival(cells: Any, y: Tensor) -> Tensor:
+        family = cells.family
+        z = family.cell(torch.where(family.whole, y.floor(), y))[1].to(cells.loc)[..., None]
+        return (cells.log_weight + F.logsigmoid((cells.loc - z) / cells.scale)).logsumexp(-1)
 
     def features(self, y: Tensor) -> Tensor:
         low, high, _ = self.cell(y)

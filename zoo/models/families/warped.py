@@ -68,6 +68,19 @@ class Warped(Normal):
     def cdf(cells: Any, y: Tensor) -> Tensor:
         return torch.sigmoid((cells.family.warp(y).to(y) - cells.loc) / cells.scale)
 
+    @staticmethod
+    def log_survival(cells: Any, y: Tensor) -> Tensor:
+        return F.logsigmoid((cells.loc - cells.family.warp(y).to(y)) / cells.scale)
+
+    def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
+        """The warp is taken to be its chord from a score of −1 to 1."""
+        ends = torch.stack([-torch.ones_like(unit), torch.ones_like(unit)])
+        low, high = _interpolate(ends, self.scores, self.values)
+        return (shift + unit * (low + (high - low) * (f[..., 0] + 1) / 2))[..., None]
+
+    def described(self, unit: Tensor) -> dict[str, Tensor]:
+        return {}
+
     def features(self, y: Tensor) -> Tensor:
         return self.warp(y).to(y)
 

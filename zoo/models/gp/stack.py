@@ -145,7 +145,8 @@ def rows_given(
     noise: Tensor | None = None,
 ) -> Row:
     """The rows' distribution under Normal outputs: integrated out in the bound, or else drawn."""
-    if observed and all(type(f) is Normal and f.width == 1 for f in likelihood.families):
+    plain = all(type(f) is Normal and f.width == 1 for f in likelihood.families)
+    if observed and plain and not likelihood.reads_rows:
         return _Expected(likelihood, mean, variance)
     return likelihood(_drawn(mean, variance, noise))
 

@@ -1,0 +1,129 @@
+"""What a row may say beyond its inputs and outcome: its weight, exposure, event, group and time."""
+
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.columns import kinds
+from zoo.data.columns.column import UNSEEN, Column, Kind
+from zoo.data.columns.converting import convert, counts, floats, labels
+from zoo.data.messages import cell
+from zoo.data.reading.sources import native
+from zoo.errors import DataError
+
+ROLES = ("sample_weight", "exposure", "event", "group", "time")
+Values = dict[str, np.ndarray]
+"""By role, one value for each row."""
+
+_RULES = {
+    "sample_weight": (
+        lambda values: (values >= 0) & (values < 1e30),
+        "A weight is how many times its row counts: give 0 or more, or leave the row out.",
+    ),
+    "exposure": (
+        lambda values: (values > 1e-30) & (values < 1e30),
+        "An exposure must be above zero: correct it, or leave the row out.",
+    ),
+    "event": (
+        lambda values: (values == 0) | (values == 1),
+        "An event is 1 where the outcome was seen and 0 where it is only known to be larger. "
+        "If yours are coded 1 and 2, subtract one.",
+    ),
+    "time": (np.isfinite, "Every row needs a time: fill it in, or leave the row out."),
+}
+
+
+def is_name(given: Any) -> bool:
+    return isinstance(given, str | int | np.integer)
+
+
+def given_series(role: str, given: Any, data: Any, rows: int) -> pd.Series:
+    """Values that were passed beside the data, as a column of it."""
+    values = given if np.isscalar(given) else native(given)
+    if np.ndim(values) != 1 or len(values) != rows:
+        raise DataError(
+            f"{role} has the shape {np.shape(values)}, but the data has {rows} rows. Give one "
+            "value for each row, or a column's name."
+        )
+    series = pd.Series(values).rename(role)
+    if not isinstance(data, pd.DataFrame | pd.Series):
+        return series.reset_index(drop=True)
+    if isinstance(given, pd.Series):
+        check_order(data, given, role)
+    return series.set_axis(data.index)
+
+
+def check_order(data: Any, y: Any, name: str = "y") -> None:
+    """Refuse rows that pair one way by label and another by position: either may be meant."""
+    if not (isinstance(data, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
+        return
+    if len(data) != len(y) or data.index.equals(y.index) or set(data.index) != set(y.index):
+        return
+    raise DataError(
+        f"{name} has the data's index in another order. Give {name}.loc[data.index] to pair the "
+        f"rows by label, or {name}.to_numpy() to pair them by position."
+    )
+
+
+def describe(role: str, series: pd.Series, declared: Kind | None = None) -> Column:
+    """What a fit remembers of the column, once the training values pass."""
+    column = Column(str(series.name))
+    if role == "group":
+        column = Column(column.name, "category", classes=tuple(counts(series)))
+        if (gaps := np.isnan(column.values(series))).any():
+            raise DataError(f"{cell(series, gaps)}. Every row needs a group: fill it in.")
+    elif role == "time":
+        converted, kind = kinds.settle(series, declared, modelled=False)
+        if kind == "category" and not getattr(series.dtype, "ordered", False):
+            raise DataError(
+                f"{cell(series, series.notna())}, which cannot be put in order. For `time`, give "
+                "dates, numbers or an ordered categorical."
+            )
+        if converted.notna().any():
+            column = Column.of(converted, kind, False, False)
+    found = values(role, column, series)
+    if role in ("group", "time") and (found == found[0]).all():
+        raise DataError(
+            f"{cell(series, found == found[0])}, and so has every row. `{role}` needs at least two "
+            "values: choose another column, or leave it out."
+        )
+    if role in ("event", "sample_weight") and not found.any():
+        raise DataError(
+            f"{cell(series, found == 0)}, and so has every row. `{role}` must not be all zero, or "
+            "no outcome is left to learn from."
+        )
+    return column
+
+
+def values(role: str, column: Column, series: pd.Series) -> np.ndarray:
+    """As `Batch` holds them."""
+    if role == "group":
+        return _codes(column, series)
+    if role != "time":
+        found = floats(convert(series, "number", lenient=False))
+    elif column.levels:
+        found = Column(column.name, "category", classes=column.levels).values(series)
+        found[found == UNSEEN] = len(column.levels)
+    else:
+        found = column.values(series)
+    allowed, cure = _RULES[role]
+    if (wrong := ~allowed(found)).any():
+        raise DataError(f"{cell(series, wrong)}. {cure}")
+    return found.astype({"event": bool, "time": float}.get(role, np.float32))
+
+
+def _codes(column: Column, series: pd.Series) -> np.ndarray:
+    """A new label's code comes from its text, so that it is the same in every call."""
+    known, (rows, found) = column.values(series), labels(series)
+    hashes = np.array([*(zlib.crc32(str(own).encode()) for own in found), 0])
+    return np.where(known >= 0, known, len(column.classes) + hashes[rows]).astype(np.int64)
+
+
+def check_known(given: Mapping[str, Any]) -> dict[str, Any]:
+    """The roles that are given."""
+    for name in given.keys() - set(ROLES):
+        raise TypeError(f"There is no option {name!r}.")
+    return {role: given[role] for role in ROLES if given.get(role) is not None}

@@ -1,0 +1,124 @@
+"""What drives a fit's answers: `fit.importance` and `fit.effect`."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from scipy import stats
+from torch import Tensor
+
+from zoo.contracts import Batch
+from zoo.data import Schema, Table
+from zoo.data.spelling import require
+from zoo.diagnostics.scores import weighted_mean
+from zoo.errors import DataError
+from zoo.predictive.held_out import shuffled, spread_out
+from zoo.predictive.mixture import Mixture
+from zoo.predictive.posterior import PosteriorPredictive
+from zoo.preparation.encoding import exposures, in_user_units
+
+_SCORED_ROWS, _AVERAGED_ROWS, _POINTS, _MOST_REPEATS = 2000, 500, 25, 5
+
+
+def table_of(schema: Schema) -> Table:
+    if not isinstance(schema.inputs, Table):
+        raise DataError("This needs inputs that are the columns of a table, not images or arrays.")
+    return schema.inputs
+
+
+def importance(
+    posterior: PosteriorPredictive, schema: Schema, rows: Batch, level: float
+) -> pd.DataFrame:
+    """Each column takes the values of other rows (Breiman 2001), and each group becomes new."""
+    table, rows = table_of(schema), shuffled(rows, _SCORED_ROWS)
+    if len(rows) < 2:
+        raise DataError("importance needs at least two rows, to swap values between.")
+    shifts = range(1, 1 + min(_MOST_REPEATS, _SCORED_ROWS // len(rows), len(rows) - 1))
+
+    def scores(*parts: Batch) -> np.ndarray:
+        found = posterior.over_rows(lambda mixture, y: mixture.log_prob(y), Batch.cat(parts))
+        return found.clamp(min=-1e4).view(len(parts), -1).mean(0).cpu().numpy()
+
+    before, lost = scores(rows), {}
+    for at, name in enumerate(table.names):
+        own = torch.as_tensor(table.owners == at)
+        swapped = (replace(rows, x=rows.x.roll(k, 0).where(own, rows.x)) for k in shifts)
+        lost[name] = before - scores(*swapped)
+    if rows.group is not None:
+        new = replace(rows, group=rows.group + posterior.layout.groups)
+        lost[dict(schema.roles)["group"].name] = before - scores(new)
+    found = [_mean_and_interval(own, rows, level) for own in lost.values()]
+    frame = pd.DataFrame(found, pd.Index(list(lost), name="column"), ["mean", "low", "high"])
+    return frame.sort_values("mean", ascending=False, kind="stable")
+
+
+def _mean_and_interval(values: np.ndarray, rows: Batch, level: float) -> tuple[float, ...]:
+    mean, error, degrees = weighted_mean(values, rows.counts().double().numpy(), rows.group)
+    reach = error * stats.t.ppf((1 + level) / 2, degrees)
+    return mean, mean - reach, mean + reach
+
+
+def effect(
+    posterior: PosteriorPredictive, schema: Schema, name: Any, rows: Batch, level: float
+) -> pd.DataFrame:
+    """Partial dependence (Friedman 2001), for each draw of the weights."""
+    table, outcomes = table_of(schema), schema.outcomes
+    assert isinstance(outcomes, Table)
+    name = table.names[name] if name in range(len(table.names)) and table.form == "array" else name
+    at = table.names.index(require([name], table.names, "among the fit's inputs")[0])
+    column, own = table.columns[at], torch.as_tensor(table.owners == at)
+    values = column.restore(_grid(table, at, rows.x), sample=column.kind == "date")
+    features = torch.as_tensor(Table((column,)).features(pd.DataFrame({column.name: values})))
+    rows, curves = spread_out(rows, _AVERAGED_ROWS), []
+    per, weights = exposures(posterior.layout, rows), rows.counts().double().numpy()
+    for point in features:
+        x = rows.x.clone()
+        x[:, own] = point
+        means, probs = _expected(posterior, replace(rows, x=x), outcomes)
+        means = in_user_units(outcomes, means) * (1 if per is None else per)
+        curves.append(np.average(np.concatenate([means, probs], -1), 1, weights))
+    labels = {k: c.name for k, c in enumerate(outcomes.columns) if not c.classes}
+    classes = [(c, label) for c in outcomes.columns for label in c.classes]
+    for k, (c, label) in enumerate(classes, len(outcomes.columns)):
+        if len(c.classes) > 2 or label == c.classes[1]:
+            labels[k] = f"{c.name}={label}"
+    frames = []
+    for k, label in labels.items():
+        draws = np.stack(curves, 1)[..., k]
+        low, high = np.quantile(draws, [(1 - level) / 2, (1 + level) / 2], 0, method="hazen")
+        found = {"outcome": label} if len(labels) > 1 else {}
+        frame = pd.DataFrame(found | {"mean": draws.mean(0), "low": low, "high": high})
+        frame.insert(0, column.name, values, allow_duplicates=True)
+        frames.append(frame.set_axis(pd.Index(values)))
+    return pd.concat(frames)
+
+
+def _grid(table: Table, at: int, x: Tensor) -> np.ndarray:
+    """Every class, or values across the middle 98% of these rows, in the user's units."""
+    column = table.columns[at]
+    if column.classes:
+        return np.arange(len(column.classes), dtype=float)
+    first, *_ = own = np.flatnonzero(table.owners == at)
+    seen = x[x[:, own[-1]] == 0] if column.gaps else x
+    values = column.decode(seen[:, first].numpy()) if len(seen) else np.array([column.mean])
+    if len(distinct := np.unique(values)) == 1:
+        values = distinct = np.unique([column.low, column.high])
+    elif len(distinct) <= _POINTS and (column.whole or len(distinct) < len(values) / 2):
+        return distinct
+    grid = np.linspace(np.quantile(values, 0.01), np.quantile(values, 0.99), _POINTS)
+    return np.unique(grid.round() if column.whole else grid)
+
+
+def _expected(
+    posterior: PosteriorPredictive, rows: Batch, outcomes: Table
+) -> tuple[np.ndarray, np.ndarray]:
+    """(draws, rows, ·): each column's mean, and the probability of each class."""
+
+    def both(mixture: Mixture, _: Tensor) -> Tensor:
+        labelled = (at for at, column in enumerate(outcomes.columns) if column.classes)
+        return torch.cat([mixture.functions().double(), *map(mixture.class_probs, labelled)], -1)
+
+    found = posterior.over_rows(both, rows, axis=1).cpu().numpy()
+    return found[..., : len(outcomes.columns)], found[..., len(outcomes.columns) :]

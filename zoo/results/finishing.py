@@ -1,0 +1,49 @@
+"""From a run that has ended to the record of a fit."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from zoo.contracts import Batch
+from zoo.data import Schema
+from zoo.errors import notify
+from zoo.io.record import Record
+from zoo.results.diagnosing import convergence
+from zoo.runtime.isolation import isolated
+from zoo.training.curvature import add_curvature
+from zoo.training.loop import TrainingLoop
+from zoo.training.member import MemberSpec
+from zoo.tuning.pooling import pool
+from zoo.tuning.stages import Result
+
+
+def complete(run: TrainingLoop, result: Result) -> None:
+    for member in run.members:
+        with isolated(run.next_seed()):
+            # A sample of the rows stands for all of them.
+            weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
+            add_curvature(member, run.data, weight)
+    result.correction.apply(run.members)
+    pool(run.members, run.data)
+
+
+def record_of(
+    schema: Schema,
+    spec: MemberSpec,
+    rows: Batch,
+    run: TrainingLoop,
+    settings: dict[str, Any],
+    result: Result,
+) -> Record:
+    """It has yet to be `examined`."""
+    history = dict(run.history)
+    verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1])
+    if result.interrupted:
+        message = (
+            f"Training was interrupted after {run.steps:,} steps. This is the best fit so far."
+        )
+        verdict = replace(verdict, passed=False, message=message)
+        notify(message)
+    summary = {"held_out_scores": np.array([*run.held_out.items()])} if run.held_out else {}
+    return Record(schema, spec, list(run.members), settings, history, verdict, [], rows, summary)
