@@ -82,7 +82,9 @@ def test_classes_and_dates_are_explained_in_their_own_terms():
     expected = own.predict(table[:500].assign(day=curve.day.iloc[5])).probs[:, 1].mean()
     assert own.effect("day", table[:500]).day.dtype.kind == "M"
     assert curve["mean"].iloc[5] == pytest.approx(expected, abs=0.02)
-    three = fit(zoo.BNN(hidden=()), table.assign(y=table.y + table.kind.where(odds > 0, "p")), steps=50)
+    three = fit(
+        zoo.BNN(hidden=()), table.assign(y=table.y + table.kind.where(odds > 0, "p")), steps=50
+    )
     shares = three.effect("dose", table).groupby("dose")["mean"].sum()
     np.testing.assert_allclose(shares, 1, atol=1e-6)
 

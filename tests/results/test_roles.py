@@ -42,7 +42,9 @@ def shops(groups=30, each=8, seed=0, spread=1.5):
 
 def everything(n=120, seed=0):
     rng, table, mean = inputs(n, seed)
-    table = table.assign(w=rng.integers(1, 4, n), e=rng.uniform(0.5, 2, n), seen=rng.random(n) < 0.8)
+    table = table.assign(
+        w=rng.integers(1, 4, n), e=rng.uniform(0.5, 2, n), seen=rng.random(n) < 0.8
+    )
     table = table.assign(shop=rng.choice(list("pqrstu"), n), day=pd.date_range("2020", periods=n))
     return table.assign(y=table.e * np.exp(mean + rng.normal(0, 0.3, n)))
 
@@ -90,7 +92,9 @@ def test_poisson_regression_with_exposure_is_statsmodels():
     rng, table, mean = inputs(1500)
     table["kind"], table["e"] = rng.choice(list("pqr"), 1500), rng.uniform(100, 9000, 1500)
     table["y"] = rng.poisson(table.e * np.exp(mean - 7 + 0.5 * (table.kind == "r")))
-    design = sm.add_constant(pd.get_dummies(table[["a", "b", "kind"]], drop_first=True, dtype=float))
+    design = sm.add_constant(
+        pd.get_dummies(table[["a", "b", "kind"]], drop_first=True, dtype=float)
+    )
     peer = sm.GLM(table.y, design, sm.families.Poisson(), exposure=table.e).fit()
     own = fit(zoo.BNN(hidden=(), likelihood="poisson"), table, exposure="e")
     agrees(own.summary(), ["intercept", "a", "b", "kind[q]", "kind[r]"], peer.params, peer.bse)
@@ -140,8 +144,13 @@ def test_an_ordered_outcome_is_statsmodels_ordered_logit():
     agrees(summary, ["a", "b"], peer.params[:2], peer.bse[:2])
     np.testing.assert_allclose(prediction.probs, peer.predict(table[["a", "b"]]), atol=0.02)
     cuts = summary["mean"].filter(like="cutpoint") - summary["mean"]["intercept"]
-    np.testing.assert_allclose(cuts, peer.model.transform_threshold_params(peer.params)[1:-1], atol=0.15)
-    enum = pl.DataFrame(table[["a", "b"]].to_dict("list") | {"y": pl.Series(table.y.tolist(), dtype=pl.Enum(levels))})
+    np.testing.assert_allclose(
+        cuts, peer.model.transform_threshold_params(peer.params)[1:-1], atol=0.15
+    )
+    enum = pl.DataFrame(
+        table[["a", "b"]].to_dict("list")
+        | {"y": pl.Series(table.y.tolist(), dtype=pl.Enum(levels))}
+    )
     assert list(fit(zoo.BNN(), enum, **QUICK).predict(enum).classes) == levels
     with pytest.raises(zoo.DataError, match="needs an order"):
         fit(zoo.BNN(likelihood="ordinal"), table.assign(y=table.y.astype(str)))
@@ -168,13 +177,13 @@ def test_groups_are_statsmodels_mixed_model():
 
 @pytest.mark.parametrize("guide", ["dropout", "map"])
 def test_a_network_covers_seen_and_new_groups(guide):
-    table = shops(60, 12)
-    held = np.arange(len(table)) % 4 == 0
+    table = shops(60, 30)
+    held = np.arange(len(table)) % 30 >= 9
     own = fit(zoo.BNN(), table[~held], guide, group="shop")
     strangers = shops(200, 2, seed=1)
     strangers["shop"] += "new"
     seen, new = own.evaluate(table[held]), own.evaluate(strangers)
-    assert seen["rmse"] < 0.62 and 0.84 < seen["coverage_90"] < 0.97
+    assert seen["rmse"] < 0.58 and 0.86 < seen["coverage_90"] < 0.94
     assert 0.84 < new["coverage_90"] < 0.96 and own.diagnose().ok
     alone, together = own.predict(strangers[7:8]), own.predict(strangers[:40])
     np.testing.assert_allclose(alone.functions[:, 0], together.functions[:, 7], atol=1e-4)
@@ -197,7 +206,9 @@ def test_a_drifting_series_does_not_flatter_itself():
     table = table.assign(day=np.arange(400), y=mean + rng.normal(0, 0.3, 400).cumsum())
     pairs = {"net": (zoo.BNN(), "auto")}
     options = {"target": "y", "folds": 2, "progress": False, "types": {"day": "number"}}
-    random, later = (zoo.compare(pairs, table, **options, time=own).iloc[0] for own in (None, "day"))
+    random, later = (
+        zoo.compare(pairs, table, **options, time=own).iloc[0] for own in (None, "day")
+    )
     assert later.rmse > 1.5 * random.rmse
     errors = later.fit.predict(table[-25:]).mean - table.y[-25:]
     assert errors.abs().mean() < 0.4 * table.y.std()  # The latest rows are learned in the end.
@@ -272,7 +283,9 @@ def test_a_file_gives_what_its_frame_does(tmp_path):
     table.to_csv(tmp_path / "rows.csv", index=False)
     fits = [fit(zoo.BNN(), data, **ALL, **QUICK) for data in (table, tmp_path / "rows.csv")]
     expected = pytest.approx(fits[0].evaluate(table), rel=1e-3)
-    assert fits[1].evaluate(table) == expected and fits[0].evaluate(tmp_path / "rows.csv") == expected
+    assert (
+        fits[1].evaluate(table) == expected and fits[0].evaluate(tmp_path / "rows.csv") == expected
+    )
 
 
 @pytest.mark.parametrize(
@@ -320,7 +333,10 @@ def test_an_option_that_cannot_apply_is_refused(model, options, message):
 
 def test_each_outcome_has_its_own_likelihood_and_a_gap_costs_the_others_nothing():
     rng, table, mean = inputs(500)
-    table["count"], table["grade"] = rng.poisson(np.exp(mean)), (mean + rng.normal(size=500)).round()
+    table["count"], table["grade"] = (
+        rng.poisson(np.exp(mean)),
+        (mean + rng.normal(size=500)).round(),
+    )
     table.loc[100:, "grade"] = np.nan
     model = zoo.BNN(hidden=(), likelihood={"count": "poisson", "grade": "ordinal"})
     own = fit(model, table, target=["count", "grade"])

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 _START, _PRIOR = 0.5, 1.5
 """τ at first, and the scale of its half-Normal prior, in units of an output."""
+_FURTHEST, _AT_ONCE = 50, 1 << 16
 
 
 class GroupEffects(nn.Module):
@@ -67,26 +68,29 @@ class GroupEffects(nn.Module):
     ) -> tuple[Tensor, Tensor]:
         """q(z) for groups numbered from zero, given each row's log likelihood `score(change)`.
 
-        Each pass fits a parabola to a group's log likelihood at the three Gauss-Hermite nodes of
-        its present q, and multiplies that Normal by the prior.
+        Each pass matches the moments of a group's posterior on a grid around its present q.
         """
         loc = self.loc.new_zeros(int(group.max()) + 1, len(self.directions), dtype=torch.float64)
-        scale, nodes = torch.full_like(loc, 0.5), loc.new_tensor([-1.0, 0.0, 1.0]) * 3**0.5
+        scale, nodes = torch.ones_like(loc), torch.linspace(-4, 4, 13).to(loc)[:, None]
         for _ in range(passes):
             for k in range(loc.shape[1]):
-                z = loc.repeat(3, 1, 1)
-                z[..., k] += nodes[:, None] * scale[:, k]
-                scores = score(self.moved(z.to(self.loc))[:, group]).double()
-                low, middle, high = loc.new_zeros(3, len(loc)).index_add_(1, group, scores)
-                step = nodes[2] * scale[:, k]
-                precision = ((2 * middle - low - high) / step.square()).clamp(min=0)
-                pull = (high - low) / (2 * step) + precision * loc[:, k]
-                if learn_tau:
+                z = loc.repeat(len(nodes), 1, 1)
+                z[..., k] += nodes * scale[:, k]
+                parts = self.moved(z.to(self.loc)).split(1 + _AT_ONCE // len(group))
+                scores, z = torch.cat([score(own[:, group]) for own in parts]), z[..., k]
+                log_joint = (-z.square() / 2).index_add_(1, group, scores.nan_to_num(-1e9).double())
+                weights = log_joint.softmax(0)
+                mean = (weights * z).sum(0)
+                # The grid must not close in faster than it resolves, or while it still travels.
+                least = (scale[:, k] / 3).maximum((mean - loc[:, k]).abs() / 3)
+                variance = (weights * (z - mean).square()).sum(0).maximum(least.square())
+                if learn_tau:  # The group's likelihood as a Normal, centred within reach.
+                    pull = mean / variance
+                    precision = (1 / variance - 1).maximum(pull.abs() / _FURTHEST)
                     factor = self._refit_tau(k, pull, precision)
-                    pull, precision = pull * factor, precision * factor**2
-                    loc[:, k] /= factor
-                loc[:, k] += (pull / (1 + precision) - loc[:, k]).nan_to_num().clamp(-2, 2)
-                scale[:, k] = (1 + precision).rsqrt().nan_to_num(1.0).clamp(min=1e-3)
+                    variance = 1 / (1 + precision * factor**2)
+                    mean = pull * factor * variance
+                loc[:, k], scale[:, k] = mean, variance.sqrt()
         return loc.to(self.loc), scale.to(self.loc)
 
     def _refit_tau(self, k: int, pull: Tensor, precision: Tensor) -> Tensor:

@@ -22,6 +22,10 @@ from zoo.predictive.held_out import (
 from zoo.results import approximation, parameters, points
 from zoo.runtime.archive import digest
 
+_HIDDEN_BY_GROUPS = (
+    "Held-out groups differ by more than the inputs explain. To see what the inputs add within a "
+    "group, call importance() on new rows of known groups."
+)
 _UNSEEN = "Pass rows that the fit has not seen to diagnose()."
 _PIT_EDGES = np.linspace(0, 1, 11)
 
@@ -179,8 +183,11 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
     worst = skipped("calibration", none) if seen else _worst(calibration)
     calibrated = bool(worst.passed and numeric.all())
     signal = outcomes.signal(predictions["log_ratio"], errors, y[:, numeric], seen)
+    signal = signal if seen or len(y) < FEWEST_ROWS else outcomes.beats_constant(signal, losses)
+    if signal.passed is False and len(y) < len(densities[1]) / 2:
+        signal = skipped("signal", _HIDDEN_BY_GROUPS)
     return [
-        signal if seen or len(y) < FEWEST_ROWS else outcomes.beats_constant(signal, losses),
+        signal,
         unjudged if seen else outcomes.overfitting(*densities, len(numeric), calibrated),
         worst,
         _worst(predictive),

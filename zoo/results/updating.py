@@ -120,7 +120,8 @@ def _copies(record: Record, spec: MemberSpec, rows: Batch) -> list[Member]:
     for member, old in zip(members, record.members, strict=True):
         state = member.state_dict()
         for name, value in old.state_dict().items():
-            state[name][tuple(map(slice, value.shape))] = value
+            if name in state:  # A Laplace approximation's curvature is found afresh.
+                state[name][tuple(map(slice, value.shape))] = value
         member.model.extend_to(rows)
     return members
 

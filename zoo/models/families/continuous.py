@@ -85,7 +85,11 @@ class Normal(Family):
 
     @staticmethod
     def log_survival(cells: Any, y: Tensor) -> Tensor:
-        return torch.special.log_ndtr((cells.loc - y) / cells.scale)
+        # `log_ndtr`, in operations that vmap can batch.
+        z = (y - cells.loc) / cells.scale * 0.5**0.5
+        above = z.clamp(min=0)
+        tail = (torch.special.erfcx(above) / 2).log() - above.square()
+        return tail.where(z > 0, (-(-z).clamp(min=0).erfc() / 2).log1p())
 
     def predictor(self, f: Tensor, shift: Tensor, unit: Tensor) -> Tensor:
         return (shift + unit * f[..., 0])[..., None]
