@@ -50,7 +50,8 @@ def survival(folder: Path, name: str, split: int) -> dict[str, Any]:
     plain = pd.get_dummies(pd.concat([train, test]), drop_first=True, dtype=float)
     plain = plain.fillna(plain[: len(train)].median()).assign(t=plain.t.clip(lower=0.5))
     for side, peer in (("cox", CoxPHFitter()), ("weibull", WeibullAFTFitter())):
-        peer.fit(plain[: len(train)], "t", "seen")
+        careful = {"step_size": 0.5} if side == "cox" else {}  # or Newton diverges on flchain
+        peer.fit(plain[: len(train)], "t", "seen", fit_options=careful)
         curves[side] = peer.predict_survival_function(plain[len(train) :], times=grid).to_numpy().T
     watched = KaplanMeierFitter().fit(train.t, ~train.seen).survival_function_at_times
     t, seen = test.t.to_numpy()[:, None], test.seen.to_numpy()[:, None]
@@ -121,7 +122,7 @@ def update(folder: Path, name: str, split: int) -> dict[str, Any]:
         if classes:
             losses.append(-own.predict(test).log_prob(y).mean())
         else:
-            losses.append(panel.pinball(own.predict(test).quantile(panel.LEVELS), y.to_numpy()))
+            losses.append(panel.pinball(y, own.predict(test).quantile(panel.LEVELS)))
     return {"time ratio/ours": seconds[0] / seconds[1], "loss ratio/ours": losses[0] / losses[1]}
 
 

@@ -43,7 +43,7 @@ def test_the_cdf_is_the_mixtures_and_undoes_the_quantile(line, network):
     np.testing.assert_array_equal(own.cdf(31), own.cdf([31] * 20))
     assert own.cdf(np.inf).min() == 1 and own.cdf(-np.inf).max() == 0
     for wrong in ([1, 2], "high", fresh.y[::-1]):
-        with pytest.raises(zoo.DataError, match="y must be a number|another order"):
+        with pytest.raises(zoo.DataError, match=r"y must be a number|another order"):
             own.cdf(wrong)
 
 
@@ -67,7 +67,7 @@ def test_an_effect_is_the_mean_prediction_with_the_column_set(network):
         assert found["mean"] == pytest.approx(expected, rel=1e-5)
     truth = 3 * curve.dose + 2 * (fresh.kind == "q").mean()
     assert ((curve.low < truth) & (truth < curve.high)).mean() > 0.8
-    with pytest.raises(zoo.DataError, match="no column 'doze'.*'dose'"):
+    with pytest.raises(zoo.DataError, match=r"no column 'doze'.*'dose'"):
         network.effect("doze", fresh)
 
 
@@ -179,5 +179,5 @@ def test_an_update_learns_a_new_region_and_keeps_the_old(network, tmp_path):
     assert own.evaluate(beyond(300, 2))["rmse"] < 1.5 < 5 < network.evaluate(beyond(300, 2))["rmse"]
     assert own.evaluate(rows(500, 3))["rmse"] < 1.1 * network.evaluate(rows(500, 3))["rmse"]
     network.save(tmp_path / "fit")
-    with pytest.raises(zoo.DataError, match="earlier rows.*include_data=True"):
+    with pytest.raises(zoo.DataError, match=r"earlier rows.*include_data=True"):
         zoo.load(tmp_path / "fit").update(rows(50, 1))

@@ -270,7 +270,7 @@ def test_roles_may_be_values_beside_an_array_or_positions_in_it():
     x, values = table[["a", "b"]].to_numpy(), {k: table[v].to_numpy() for k, v in ALL.items()}
     own = zoo.fit(zoo.BNN(), "auto", x, table.y.to_numpy(), progress=False, **values, **QUICK)
     np.testing.assert_allclose(own.predict(x, **values).mean, by_name, rtol=1e-5)
-    with pytest.raises(zoo.DataError, match="no column 'exposure'.*exposure=..."):
+    with pytest.raises(zoo.DataError, match=r"no column 'exposure'.*exposure=..."):
         own.predict(x)
     x, places = table[columns].to_numpy(float), {k: columns.index(v) for k, v in ALL.items()}
     own = zoo.fit(zoo.BNN(), "auto", x, table.y.to_numpy(), progress=False, **places, **QUICK)

@@ -18,6 +18,8 @@ from zoo.runtime.files import cache_folder, replacing
 
 Runner = Callable[[list[Tensor]], Sequence[Tensor]]
 """Takes a list of contiguous inputs, which it may empty."""
+_MOST_RECENT = 8
+_recent: dict[str, Runner] = {}
 
 NO_COMPILER = (
     "No C++ compiler was found, so training runs several times slower than it could. "
@@ -54,6 +56,24 @@ def interpreted(module: fx.GraphModule, inputs: Sequence[Tensor]) -> Runner:
     return run
 
 
+def remembered(
+    key: str,
+    build: Callable[[], fx.GraphModule],
+    inputs: Sequence[Tensor],
+    any_length: Collection[int] = (),
+) -> Runner:
+    """`interpreted`, or the step of a recent fit with the same `key`, as for `compiled`."""
+    identity = repr((key, _layout(inputs, any_length)))
+    _recent[identity] = run = _recent.pop(identity, None) or interpreted(build(), inputs)
+    for oldest in list(_recent)[:-_MOST_RECENT]:
+        _recent.pop(oldest, None)
+    return run
+
+
+def _layout(inputs: Sequence[Tensor], any_length: Collection[int]) -> list[Any]:
+    return [(t.shape[at in any_length :], t.dtype, t.device) for at, t in enumerate(inputs)]
+
+
 def compiled(
     key: str,
     build: Callable[[], torch.nn.Module],
@@ -67,17 +87,13 @@ def compiled(
     `key` must determine the computation. The compiled code checks no shapes: call it with
     inputs laid out like these, except for the first axis of those numbered in `any_length`.
     """
-    layout = [
-        (tensor.shape[position in any_length :], tensor.dtype, tensor.device)
-        for position, tensor in enumerate(inputs)
-    ]
     processor = sorted(torch.cpu.get_capabilities().items())
     machine: tuple[Any, ...] = (platform.system(), platform.libc_ver(), processor)
     device = inputs[0].device
     if device.type == "cuda":
         machine += (torch.cuda.get_device_capability(device),)
     recipe = (torch.__version__, torch.get_num_threads(), Path(__file__).read_bytes())
-    identity = (key, layout, machine, recipe)
+    identity = (key, _layout(inputs, any_length), machine, recipe)
     path = cache_folder() / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:32]}.pt2"
     try:
         if path.exists():

@@ -85,7 +85,7 @@ class OutcomeFit(Fit):
     ) -> Prediction:
         """The predictive distribution. `weights="mean"` makes ordinary dropout's single pass.
 
-        Here and in the methods below, `exposure=` and the like give what the data has no column for.
+        Here and below, `exposure=` and the like give what the data has no column for.
         """
         rows, index = self._inputs(data, roles)
         return Prediction(self._for_rows(rows, draws, weights, seed), rows, self._outcomes, index)

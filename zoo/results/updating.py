@@ -72,8 +72,7 @@ def _trained_on(
     members, correction = _copies(record, spec, rows), Correction.of(record.members[0])
     Correction.none(correction.widen).apply(members)
     plan = _plan(record, len(rows))
-    usual = Options(None, None, None, "auto", "auto", "auto", 0, "cpu", "auto")
-    path = usual.path(replace(plan, steps=plan.steps or plan.patience), members)
+    path = Options(None, None, None, "auto", "auto", "auto", 0, "cpu", "auto").path(plan, members)
     run = TrainingLoop(
         members,
         rows,

@@ -152,4 +152,4 @@ def runner(
             return run, "compiled"
         except backends.CompileError as error:
             notify(f"The step could not be compiled, so training is slower. {error}")
-    return backends.interpreted(build(), inputs), "traced"
+    return backends.remembered(key, build, inputs, any_length), "traced"
