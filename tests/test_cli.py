@@ -256,3 +256,41 @@ def test_demo_writes_its_pictures(tmp_path, monkeypatch):
 )
 def test_messages_name_flags(python, flags):
     assert as_flags(python) == flags
+
+
+def test_a_fit_is_scored_explained_and_asked_for_quantiles(files):
+    own, table = zoo.load("bnn.zoo"), pd.read_csv("sales.csv", dtype={"shop": str})
+    assert printed("evaluate bnn.zoo sales.csv").iloc[0].to_dict() == pytest.approx(
+        own.evaluate(table)
+    )
+    assert printed("explain bnn.zoo sales.csv")["column"].tolist() == ["shop", "x"]
+    assert printed("explain bnn.zoo").set_index("parameter")["mean"]["x"] == pytest.approx(
+        2, abs=0.1
+    )
+    effect = printed("explain bnn.zoo sales.csv --effect shop").set_index("shop")["mean"]
+    assert effect["007"] - effect["012"] == pytest.approx(5, abs=0.2)
+    found = printed("predict bnn.zoo sales.csv --level 0.5 --quantiles 0.25,0.9")
+    np.testing.assert_allclose(found["low"], found["q0.25"])
+    np.testing.assert_allclose(found["q0.9"], own.predict(table).quantile(0.9), rtol=1e-6)
+    for wrong, message in (
+        ("--level 90", "--level must be"),
+        ("--quantiles 2", "--quantiles must"),
+    ):
+        assert message in run(f"predict bnn.zoo sales.csv {wrong}", 2).stderr
+    assert "data" in run("explain bnn.zoo --effect x", 2).stderr
+
+
+def test_roles_and_held_out_rows_come_from_flags(files):
+    table = pd.read_csv("sales.csv", dtype={"shop": str}).assign(hours=np.arange(200) % 3 + 1)
+    table[:150].to_csv("first.csv", index=False)
+    table[150:].to_csv("later.csv", index=False)
+    roles = "--exposure hours --group shop --validation later.csv --likelihood y=normal"
+    run(f"fit first.csv --target y {roles} {QUICK} -o shops.zoo")
+    settings = zoo.load("shops.zoo").settings
+    assert [settings[key] for key in ("exposure", "group", "likelihood")] == [
+        "hours",
+        "shop",
+        "normal",
+    ]
+    assert "no column 'hours'" in run("predict shops.zoo sales.csv", 2).stderr
+    run(f"fit first.csv --target y {roles} {QUICK} -o later.csv", 2)

@@ -33,6 +33,8 @@ VARIANTS = {
     "gated": (_bnn(gated=True, bins=3), "auto", "length"),
     "gated-counts": (_bnn(gated=True), "mean-field", "legs"),
     "gated-classes": (_bnn(gated=True), "auto", "kind"),
+    "ordinal": (_bnn(likelihood="ordinal"), "map", "legs"),
+    "roles": (_bnn(gated=True), "auto", "length"),
     "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
     "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
@@ -65,7 +67,9 @@ def make(name, recipe, guide, outcome):
         result = train(*bars(120)[:kept])
         new = [part.tolist() for part in bars(4, seed=1)[:kept]]
     else:
-        result = train(animals(120), target=outcome)
+        roles = {"group": "kind", "exposure": "width"} if name == "roles" else {}
+        result = train(animals(120), target=outcome, **roles)
+        result = result.calibrate(animals(100, seed=2)) if roles else result
         new = [animals(8, seed=1).round(2).to_dict("list")]
     result.save(FOLDER / f"{name}.zoo")
     expected = dict(zip(("rows", "y"), new, strict=False)) | {"answers": answers(result, *new)}

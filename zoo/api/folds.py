@@ -68,7 +68,8 @@ class Folds:
         classes = any(recipe.says_classes is True for recipe in recipes) or None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Notice)  # the fits give them
-            given, found = check_known({role: options.get(role) for role in ROLES}), {}
+            given = check_known({role: options.get(role) for role in ROLES})
+            found: dict[str, pd.Series] = {}
             if given:
                 data, y, found, reading = separated(data, y, given, classes, reading)
             schema, *_ = prepare(data, y, latent=latent, classes=classes, **reading)
@@ -76,9 +77,8 @@ class Folds:
             values = schema.outcomes.encode(outcomes)
         scored = ~np.isnan(values).all(axis=1)
         beside = {role: own for role, own in found.items() if not is_name(given[role])}
-        said = described({r: own[scored] for r, own in found.items()}, reading.get("types") or {})[
-            1
-        ]
+        found = {role: own[scored] for role, own in found.items()}
+        _, said = described(found, reading.get("types") or {})
         said = {role: own[(scored.cumsum() - 1).clip(0)] for role, own in said.items()}
         order = np.random.default_rng(seed).permutation(len(values))
         columns = schema.outcomes.columns if isinstance(schema.outcomes, Table) else ()

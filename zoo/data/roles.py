@@ -1,7 +1,7 @@
 """What a row may say beyond its inputs and outcome: its weight, exposure, event, group and time."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ ROLES = ("sample_weight", "exposure", "event", "group", "time")
 Values = dict[str, np.ndarray]
 """By role, one value for each row."""
 
-_RULES = {
+_RULES: dict[str, tuple[Callable[[np.ndarray], np.ndarray], str]] = {
     "sample_weight": (
         lambda values: (values >= 0) & (values < 1e30),
         "A weight is how many times its row counts: give 0 or more, or leave the row out.",
@@ -42,7 +42,7 @@ def is_name(given: Any) -> bool:
 
 def given_series(role: str, given: Any, data: Any, rows: int) -> pd.Series:
     """Values that were passed beside the data, as a column of it."""
-    values = given if np.isscalar(given) else native(given)
+    values: Any = given if np.isscalar(given) else native(given)
     if np.ndim(values) != 1 or len(values) != rows:
         raise DataError(
             f"{role} has the shape {np.shape(values)}, but the data has {rows} rows. Give one "

@@ -48,7 +48,8 @@ class Schema:
 
         Each is `given` as values or a name, or else is the column that training had.
         """
-        given, columns, found = roles.check_known(given), dict(self.roles), {}
+        given, columns = roles.check_known(given), dict(self.roles)
+        found: dict[str, pd.Series] = {}
         for role in given.keys() - columns.keys() - {"sample_weight"}:
             raise DataError(f"This fit was made without `{role}`, so it takes none.")
         if not (wanted := [role for role in needed if role in given or role in columns]):

@@ -19,6 +19,8 @@ from zoo.models.recipe import NetworkRecipe
 from zoo.options import is_positive, require, require_flag
 
 _ROWS_PER_INPUT, _MOST_COEFFICIENTS = 5, 200
+_FEWEST_CENSORED_ROWS = 1000
+"""For each row's outcome to have a shape of its own."""
 _WIDE_PRIOR = 5.0
 """The deviation of a regression's standardised coefficients."""
 
@@ -196,13 +198,14 @@ class BNN(NetworkRecipe):
         if isinstance(bins, str):
             most = min(16, layout.rows // 20, 512 // max(1, len(layout.continuous)))
             bins = most if gated and most > 1 else 0
+        scarce = "event" in layout.roles and layout.rows < _FEWEST_CENSORED_ROWS
         wide = _WIDE_PRIOR * math.prod(layout.inputs or ()) ** 0.5
         return replace(self, bins=int(bins) if layout.continuous else 0, gated=gated)._settled(
             prior_scale=round(wide, 1) if self._is_regression(layout) else "auto",
             hidden=(128,) if images else (16, 16) if compact else (64, 64) if gated else (50, 50),
             convolutional=images,
             activation="silu" if gated else "relu",
-            noise="per-column" if self.hidden == () else "input-dependent",
+            noise="per-column" if self.hidden == () or scarce else "input-dependent",
         )
 
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:

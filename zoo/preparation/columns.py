@@ -51,8 +51,8 @@ def describe(
     recipe: Recipe, data: Any, y: Any, roles: Mapping[str, Any] | None = None, **reading: Any
 ) -> TrainingData:
     """`roles` holds those of `zoo.data.roles.ROLES` that were given."""
-    classes = recipe.says_classes
-    network, found = recipe.own_network, {}
+    classes, network = recipe.says_classes, recipe.own_network
+    found: dict[str, pd.Series] = {}
     if recipe.keeps_units:
         reading["standardize"] = False  # its weights already expect the user's units
     if roles:
@@ -194,7 +194,7 @@ def _column_families(
         family = _number_family(recipe, column, own, rows) if chosen == "auto" else chosen
         if chosen == "auto" and family == "flexible":
             column = column.without_strays(own, standardize)
-            own = own.clip(*column.limits or (-np.inf, np.inf))
+            own = own.clip(min(column.limits), max(column.limits)) if column.limits else own
         check_support(family, torch.tensor(own), repr(column.name))
         if rows.event is not None and family_of(family).log_survival is None:
             able = [name for name, kind in FAMILIES.items() if kind.log_survival]

@@ -50,10 +50,8 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
 def _drivers(fit: Any, record: Record, data: Any, y: Any) -> dict[str, Any]:
     if data is None and record.data is None:
         return {}
-    rows, inputs = (
-        spread_out(fit._rows(data, y), _EXPLAINED_ROWS),
-        explaining.table_of(record.schema),
-    )
+    rows = spread_out(fit._rows(data, y), _EXPLAINED_ROWS)
+    inputs = explaining.table_of(record.schema)
     if len(rows) < 2 or len(inputs.columns) > _MOST_COLUMNS:
         return {}
     posterior = fit._for_rows(rows, None, "draws", 0)

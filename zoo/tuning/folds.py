@@ -64,10 +64,8 @@ def split_tallies(rows: Batch) -> Batch:
 
 def in_time_order(time: np.ndarray, size: int, count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     """Masks (earlier, held out) for up to `count` spans of time, from the later half."""
-    ordered, size = (
-        np.sort(time),
-        min(size, max(1, len(time) // (2 * count)) if count > 1 else size),
-    )
+    ordered = np.sort(time)
+    size = min(size, max(1, len(time) // (2 * count))) if count > 1 else size
     starts = ordered[(len(time) - size * np.arange(count, 0, -1)).clip(0)]
     edges = [*np.unique(starts.clip(ordered[ordered > ordered[0]][0])), np.inf]
     return [(time < start, (time >= start) & (time < end)) for start, end in pairwise(edges)]

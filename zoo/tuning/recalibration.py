@@ -75,8 +75,8 @@ def recalibrate(folds: Sequence[Fold], insist: bool = False) -> tuple[Correction
     counts = counts / counts.mean()
     left = model.sites.latent or (model.layout.groups and not insist)
     if left or not model.likelihood.adjustable.any():
-        scores = [quick_posterior(members).log_prob(rows) for members, rows in folds]
-        return none, counts * torch.cat(scores)
+        each = [quick_posterior(members).log_prob(rows) for members, rows in folds]
+        return none, counts * torch.cat(each)
     members = [member for fold in folds for member in fold.members]
     mixtures = [(quick_posterior(members).mixture(rows), rows.y) for members, rows in folds]
 

@@ -61,7 +61,7 @@ class Column:
             classes = tuple(sorted(seen, key=lambda value: (isinstance(value, str), value)))
             if own["dtype"] == "ordered":
                 classes = tuple(
-                    sorted(classes, key={v: k for k, v in enumerate(own["levels"])}.get)
+                    sorted(classes, key={v: k for k, v in enumerate(own["levels"])}.__getitem__)
                 )
             own |= {"high": len(seen) - 1.0, "gaps": sum(seen.values()) < len(series)}
             return cls(name, kind, classes=classes, **own)
