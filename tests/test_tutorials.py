@@ -31,9 +31,10 @@ def test_tutorial_is_a_notebook_and_runs_as_a_script(tutorial, tmp_path):
     assert list(tmp_path.glob("*.png"))
 
 
-def test_the_readmes_code_runs(monkeypatch, tmp_path, capsys):
+@pytest.mark.parametrize("page", ["README.md", "docs/rows.md"])
+def test_a_pages_code_runs(page, monkeypatch, tmp_path, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(zoo, "fit", partial(zoo.fit, steps=30), raising=False)
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.S):
+    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
         exec(block, {})
-    assert "Diagnosis:" in capsys.readouterr().out
+    assert ("Diagnosis:" if page == "README.md" else "0.") in capsys.readouterr().out

@@ -79,3 +79,17 @@ def test_columns_of_mixed_families_keep_their_order():
     f, y = torch.tensor([5.0, 7.0, 0.0, 0.0, 0.0, 0.0]), torch.tensor([5.0, 2.0, 9.0, 1.0])
     expected = [stats.norm.logpdf(0), -np.log(3), stats.norm.logpdf(2, scale=2), -1]
     np.testing.assert_allclose(likelihood.cell_log_prob(f, y), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("noise", [0.002, 0.05])
+@torch.no_grad()
+def test_crps_of_sharp_peaks_is_its_closed_form(noise):
+    def mean_distance(gap, scale):
+        return stats.foldnorm.mean(abs(gap) / scale, scale=scale).mean()
+
+    peaks = np.array([-3.0, -1.0, -0.9, 0.4, 2.0, 7.0])
+    ours = mixture("normal", peaks.tolist(), noise=noise)
+    for y in (-1.0, 0.0, 7.001, 30.0):
+        between = mean_distance(peaks[:, None] - peaks, noise * 2**0.5)
+        exact = mean_distance(peaks - y, noise) - between / 2
+        assert ours.crps(torch.tensor([[y]])).item() == pytest.approx(exact, rel=0.003)

@@ -81,6 +81,14 @@ def test_weights_give_the_errors_and_scores_of_repeated_rows():
     assert own.evaluate(table.drop(columns="w"), sample_weight=table.w) == own.evaluate(table)
 
 
+def test_nearly_collinear_columns_get_the_errors_of_least_squares():
+    rng, table, mean = inputs(300)
+    table["square"] = table.a**2
+    peer = sm.OLS(mean + rng.normal(0, 0.05, 300), sm.add_constant(table)).fit()
+    own = fit(zoo.BNN(hidden=(), likelihood="normal"), table.assign(y=peer.model.endog))
+    agrees(own.summary(), ["intercept", "a", "b", "square"], peer.params, peer.bse)
+
+
 def test_a_table_of_tallies_is_learned_by_the_default_network():
     cells = pd.MultiIndex.from_product([list("pqr"), [0, 1]], names=["kind", "y"]).to_frame(False)
     own = fit(zoo.BNN(), cells.assign(n=[900, 100, 500, 500, 200, 800]), sample_weight="n")
@@ -318,7 +326,8 @@ def test_a_bad_cell_is_named_with_its_cure(column, rows, value, message):
         (zoo.BNN(), {"exposure": "y"}, "both the outcome"),
         (zoo.BNN(), {"exposure": np.ones(7)}, "exposure has the shape .7,.*120 rows"),
         (zoo.BNN(), {"exposure": everything().e[::-1]}, "exposure has the data's index in another"),
-        (zoo.BNN(), {"exposure": "e", "target": "shop"}, "holds classes"),
+        (zoo.BNN(likelihood="bernoulli"), {"exposure": "e", "target": "seen"}, "holds classes"),
+        (zoo.BNN(), {"exposure": "e", "target": "shop"}, "'shop'.*number"),
         (zoo.BNN(), {"event": "seen", "target": ["y", "a"]}, "one outcome"),
         (zoo.BNN(likelihood="student-t"), {"event": "seen"}, "log-normal.*not student-t"),
         (zoo.VAE(), {"group": "shop"}, "`group` applies to a BNN or a DeepGP"),

@@ -85,6 +85,15 @@ def test_every_stage_resumes_to_the_same_fit(short_stages, saves, tmp_path, monk
         assert sum(taken) == total - steps
 
 
+def test_a_run_in_time_order_resumes_to_the_same_fit(saves, tmp_path):
+    options = {"checkpoint": tmp_path / "run", "time": 0, "steps": 40, "members": 2}
+    whole = fit(zoo.BNN(), "auto", X, Y, **options)
+    marks = list(saves.values())
+    for mark in (marks[1], *marks[-3:]):
+        options["checkpoint"].write_bytes(mark)
+        assert_same(fit(zoo.BNN(), "auto", X, Y, **options), whole)
+
+
 def test_a_checkpoint_changes_nothing_and_a_finished_one_trains_no_more(tmp_path, monkeypatch):
     plain = brief(SMALL, "auto", X, Y)
     assert_same(brief(SMALL, "auto", X, Y, checkpoint=tmp_path / "run"), plain)

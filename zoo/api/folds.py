@@ -13,13 +13,14 @@ import pandas as pd
 import torch
 
 from zoo.data import LabelledImages, Schema, Table, prepare
+from zoo.data.columns.describing import Classes
 from zoo.data.reading.sources import native
 from zoo.data.roles import ROLES, Values, check_known, is_name
 from zoo.errors import DataError, Notice
 from zoo.models.families.flexible import Flexible
 from zoo.models.recipe import Recipe
 from zoo.options import is_positive, require
-from zoo.preparation.roles import described, separated
+from zoo.preparation.roles import as_numbers, described, separated
 from zoo.tuning.folds import in_time_order
 
 _USUAL_FOLDS, _ENOUGH_ROWS = 5, 1000
@@ -65,12 +66,13 @@ class Folds:
             data = native(data)
         if not recipes:  # the labels of an image folder are its outcome
             latent = not isinstance(data, LabelledImages)
-        classes = any(recipe.says_classes is True for recipe in recipes) or None
+        classes: Classes = any(recipe.says_classes is True for recipe in recipes) or None
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", Notice)  # the fits give them
             given = check_known({role: options.get(role) for role in ROLES})
             found: dict[str, pd.Series] = {}
             if given:
+                classes = as_numbers(classes, given, y, reading.get("target"))
                 data, y, found, reading = separated(data, y, given, classes, reading)
             schema, *_ = prepare(data, y, latent=latent, classes=classes, **reading)
             inputs, outcomes = schema.split(data, y)

@@ -45,7 +45,14 @@ class LinearModel(BNNModel):
     is_linear = True
 
     def defaults(self) -> TrainingDefaults:
-        return replace(super().defaults(), kl_weights=(1.0,))
+        usual = replace(super().defaults(), kl_weights=(1.0,))
+        if self.sites.size > _MOST_COEFFICIENTS:
+            return usual
+        # A few coefficients settle soonest in few, large and bold steps.
+        rows = min(self.layout.rows, 2048)
+        return replace(
+            usual, batch_size=rows, lr=0.05, stage=max(500, 20 * self.layout.rows // rows)
+        )
 
 
 class GatedModel(BNNModel):
@@ -180,7 +187,7 @@ class BNN(NetworkRecipe):
 
     def usual_guide(self, layout: Layout) -> str:
         if self._is_regression(layout):
-            return "full-rank"
+            return "laplace-approximation"
         return "dropout" if self._gates(layout) and self.hidden != () else self.guide
 
     @property

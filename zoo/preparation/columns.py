@@ -26,7 +26,7 @@ from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
 from zoo.preparation.encoding import encode, scales, tamed, with_roles
 from zoo.preparation.pilot import choose_likelihood
-from zoo.preparation.roles import described, separated
+from zoo.preparation.roles import as_numbers, described, separated
 
 
 class TrainingData(NamedTuple):
@@ -56,6 +56,7 @@ def describe(
     if recipe.keeps_units:
         reading["standardize"] = False  # its weights already expect the user's units
     if roles:
+        classes = as_numbers(classes, roles, y, reading["target"])
         data, y, found, reading = separated(data, y, roles, classes, reading)
     if network is not None and y is not None and is_numeric(array := native(data)):
         schema, inputs, outcomes = _for_network(recipe, network, array, y, classes, reading)

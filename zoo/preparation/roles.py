@@ -17,6 +17,12 @@ from zoo.data.spelling import find
 from zoo.errors import DataError, notify
 
 
+def as_numbers(classes: Classes, given: Mapping[str, Any], y: Any, target: Any) -> Classes:
+    """A lone outcome that has an exposure or is censored is a number, 0 and 1 included."""
+    alone = len(several(target)) == 1 or np.ndim(y) == 1
+    return False if classes is None and alone and {"exposure", "event"} & given.keys() else classes
+
+
 def separated(
     data: Any, y: Any, given: Mapping[str, Any], classes: Classes, reading: dict[str, Any]
 ) -> tuple[Any, Any, dict[str, pd.Series], dict[str, Any]]:
