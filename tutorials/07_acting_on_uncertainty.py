@@ -22,25 +22,26 @@ SHORT = {"steps": 10 if TINY else 300, "members": 1, "validation": 0, "progress"
 # %% [markdown]
 # ## Active learning
 #
-# Labels are costly, so ask for those on which the weight draws disagree most. That is the mutual
-# information between a label and the weights, and `most_informative` ranks by it.
+# Labels are costly, so choose which to ask for. `most_informative` ranks rows by the mutual
+# information between a label and the weights, but the top rows are often alike, and a batch of them
+# teaches one thing many times. With `diverse=True`, each row is the one that tells most about the
+# whole pool, given those already in the batch.
 # With so few rows the full prior would flatten the network, so its weight is lowered.
-# It does not always pay: the top rows of one batch can be alike, and on digits this easy a random
-# choice does about as well. docs/benchmarks.md has a run on MNIST, where it saves labels.
 
 # %%
 rng = np.random.default_rng(0)
 pool, test = np.split(rng.permutation(len(IMAGES)), [1200])
 one_of_each = [pool[LABELS[pool] == digit][0] for digit in range(10)]
 figure, ax = plt.subplots(layout="constrained")
-for strategy in ["at random", "by mutual information"]:
+for strategy in ["at random", "by mutual information", "diverse"]:
     known, curve = list(one_of_each), {}
     for _ in range(ROUNDS):
         fit = zoo.fit(MODEL, GUIDE, IMAGES[known], LABELS[known], kl_weight=0.01, **SHORT)
         curve[len(known)] = fit.evaluate(IMAGES[test], LABELS[test])["accuracy"]
         rest = rng.permutation(np.setdiff1d(pool, known))
         if strategy != "at random":
-            rest = rest[fit.predict(IMAGES[rest]).most_informative()]
+            candidates = fit.predict(IMAGES[rest])
+            rest = rest[candidates.most_informative(15, diverse=strategy == "diverse")]
         known.extend(rest[:15])
     ax.plot(list(curve), list(curve.values()), "o-", label=strategy)
 ax.set(xlabel="labels", ylabel="accuracy")

@@ -146,6 +146,9 @@ class CalibratedMixture(Mixture):
         total = (epistemic + noise) * mean.new_tensor(np.mean(squares, 1) / np.mean(nodes**2))
         return torch.stack([mean, epistemic.minimum(total), (total - epistemic).clamp(min=1e-12)])
 
+    def as_functions(self) -> Mixture:
+        return self.plain.as_functions()
+
     def functions(self) -> Tensor:
         return self.plain.functions()
 

@@ -16,9 +16,10 @@ from zoo.data.reading.sources import native
 from zoo.data.roles import check_order
 from zoo.data.schema import check_lengths
 from zoo.errors import DataError
-from zoo.options import is_positive, require, require_count, require_level
+from zoo.options import is_positive, require, require_count, require_flag, require_level
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.posterior import PosteriorPredictive
+from zoo.predictive.selection import expected_outcomes, informative_together
 from zoo.preparation.encoding import exposures, scales
 from zoo.results.scoring import log_densities
 from zoo.runtime.isolation import isolated
@@ -228,9 +229,21 @@ class Prediction:
             return self._class_field("mutual_information")
         return np.log(self.std / self.aleatoric_std)
 
-    def most_informative(self, n: int | None = None) -> np.ndarray:
-        """Positions of the `n` rows that are best labelled next, by mutual information."""
+    def most_informative(self, n: int | None = None, *, diverse: bool = False) -> np.ndarray:
+        """Positions of the `n` rows that are best labelled next, by mutual information.
+
+        The top rows are often alike. With `diverse`, each is instead the one that tells most about
+        all the rows, given those before it: use that for a batch.
+        """
         require_count("n", n, optional=True)
+        if require_flag("diverse", diverse):
+            numeric, labelled = self._numeric, self._labelled
+            return informative_together(
+                n,
+                list(self.epistemic_std.reshape(len(self), -1).T) if numeric else [],
+                [own[:, :-1] for own in self._by_class] if labelled else [],
+                lambda at: expected_outcomes(self._posterior, self._rows[at], numeric, labelled),
+            )
         information = self.mutual_information.reshape(len(self), -1).sum(1)
         return np.argsort(-information, kind="stable")[:n]
 

@@ -11,7 +11,8 @@ from scipy.special import entr
 from torch import Tensor
 
 from zoo.errors import DataError, notify
-from zoo.options import require_count
+from zoo.options import require_count, require_flag
+from zoo.predictive.selection import informative_together, thinned
 from zoo.programs.arguments import Arguments
 from zoo.programs.posterior import Posterior
 from zoo.programs.replay import Replay
@@ -109,6 +110,19 @@ class SitePrediction(Prediction):
         probs = probs.reshape(*probs.shape[:2], -1, probs.shape[-1])
         both = np.concatenate([probs.mean(0), entr(probs).sum(-1, keepdims=True).mean(0)], -1)
         return list(both.swapaxes(0, 1))
+
+    def most_informative(self, n: int | None = None, *, diverse: bool = False) -> np.ndarray:
+        """Positions along the site's first axis that are best observed next."""
+        if not require_flag("diverse", diverse):
+            return super().most_informative(n)
+        require_count("n", n, optional=True)
+        draws = thinned(self._found["probs" if self._labelled else "mean"])
+        return informative_together(
+            n,
+            [] if self._labelled else list(self.epistemic_std.reshape(len(self), -1).T),
+            [own[:, :-1] for own in self._by_class] if self._labelled else [],
+            lambda at: draws.reshape(len(draws), len(self), -1)[:, at],
+        )
 
     def log_prob(self, y: Any) -> np.ndarray:
         """The log predictive density of each cell of the target's site, or NaN if it is masked."""
