@@ -82,7 +82,7 @@ def main() -> None:
     options = start(arguments)
     warnings.simplefilter("ignore", zoo.Notice)
     ledger, splits = Ledger(options.out / "labels.jsonl"), range(options.splits)
-    table = {}
+    table: dict[tuple[str, str], dict[str, Any]] = {}
     for name in options.tables:
         for split in splits:
             for rule in RULES:
