@@ -233,7 +233,7 @@ def test_an_edited_decoder_is_what_generates_imputes_and_scores():
 
 @dataclass(frozen=True, eq=False)
 class Weighted(Batch):
-    weight: torch.Tensor
+    weight: torch.Tensor = None
 
     def run(self, program):
         with only_y(poutine.scale(scale=self.weight)):
@@ -242,9 +242,9 @@ class Weighted(Batch):
 
 @pytest.mark.parametrize("streamed", [False, True])
 def test_a_new_field_of_the_batch_reaches_the_likelihood_through_the_traced_step(streamed):
-    """A weight of 2 is the row given twice, and nothing in between knows of weights."""
+    """A weight of 2 is the row given twice, and nothing in between knows of this field."""
     data, found = fitted("bnn", "map")._record.data[:4], []
-    weighted = Weighted(data.x, data.y, torch.tensor([2.0, 1.0, 1.0, 4.0]) / 2)
+    weighted = Weighted(data.x, data.y, weight=torch.tensor([2.0, 1.0, 1.0, 4.0]) / 2)
     for rows in (weighted, data[[0, 0, 1, 2, 3, 3, 3, 3]]):
         size, scratch = len(rows), ScratchFile(rows, len(rows)) if streamed else None
         members = copy.deepcopy(fitted("bnn", "map"))._record.members

@@ -112,6 +112,7 @@ def test_ctrl_c_keeps_the_best_so_far_and_the_checkpoint_goes_on(tmp_path, monke
 
 def test_without_torchscript_the_fit_is_the_same_and_says_nothing(monkeypatch):
     usual = fit(zoo.BNN(), "auto", X, Y, steps=30)
+    monkeypatch.setattr("zoo.compile.backends._recent", {})
     monkeypatch.delattr(torch.jit, "trace")
     monkeypatch.delattr(torch.jit, "optimized_execution")
     with warnings.catch_warnings(action="error"):
