@@ -54,6 +54,8 @@ def report(rows: pd.DataFrame) -> None:
     counts = pd.crosstab(fits["side"], [inside.rename("inside"), fits["ok"]], margins=True)
     print(f"\nThe diagnosis against the truth\n{counts}")
     print(fits[inside != fits["ok"]][["name", "side", "seed", "mean", "sd", "ok"]].round(2))
+    if not {*PEERS} <= {*rows["side"]}:
+        return
     # A run that was given up is credited with an ESS of all its draws.
     rows = rows[rows["seed"] == 0].assign(rate=rows["ess"].fillna(DRAWS) / rows["seconds"])
     seconds, rate = (
@@ -74,7 +76,7 @@ def report(rows: pd.DataFrame) -> None:
 def main() -> None:
     arguments = harness.parser(__doc__)
     arguments.add_argument("--sides", nargs="*", default=["nuts", *GUIDES, *PEERS])
-    arguments.add_argument("--seeds", type=int, default=2, help="of ours; the first is timed")
+    arguments.add_argument("--seeds", type=int, default=1, help="of ours; the first is timed")
     options = harness.start(arguments)
     ledger = harness.Ledger(options.out / "posteriors.jsonl")
     for side in options.sides:
