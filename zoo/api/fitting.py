@@ -14,6 +14,7 @@ from guides.catalogue import Choice, GuideLike
 from zoo.api import programs, sampling
 from zoo.api.settings import of_training
 from zoo.contracts import Batch
+from zoo.data import Table
 from zoo.data.messages import listing
 from zoo.data.roles import ROLES, check_known
 from zoo.errors import DataError, notify
@@ -249,6 +250,9 @@ def fit(
     settings = of_training(spec, run, plan, result)
     settings |= {"standardize": bool(standardize) and not recipe.keeps_units, "seed": seed}
     settings |= {role: column.name for role, column in given.schema.roles}
+    if "rules" in settings:
+        codec = given.schema.outcomes
+        settings["rules"] = codec.listed_rules() if isinstance(codec, Table) else []
     record = finishing.record_of(given.schema, spec, given.rows, run, settings, result)
     examine = sequence.examined if given.layout.lengths else examined
     return fit_of(examine(record, result.predictions))

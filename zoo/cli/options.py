@@ -57,6 +57,7 @@ RECIPE: Flags = {
         "help": "Such as normal, poisson or ordinal. Or COL=NAME, repeatable.",
     },
     "--noise": _NUMBER | {"help": "A standard deviation, shared, per-column or input-dependent."},
+    "--rules/--no-rules": {"default": None, "help": "Whether a VAE keeps the table's rules."},
     "--latent": {"type": values.size_or_sizes, "metavar": "N", "help": "Its size; N,N is a stack."},
     "--latent-prior": {"metavar": "NAME", "help": "The prior on a VAE's latent."},
     "--flow": _COUNT | {"help": "Flow steps after the encoder."},

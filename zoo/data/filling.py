@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from zoo.data.columns.gaps import drawn as drawn_gaps
 from zoo.data.columns.table import Table
 from zoo.data.images import Images
 from zoo.data.messages import LINE
@@ -16,6 +17,7 @@ from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_numeric, named, native
 from zoo.data.schema import Codec
 from zoo.data.spelling import find, require
+from zoo.errors import DataError
 
 
 def rows_of(codec: Codec, data: Any) -> Any:
@@ -31,15 +33,16 @@ def rows_of(codec: Codec, data: Any) -> Any:
 
 def filled(codec: Codec, data: Any, values: np.ndarray) -> Any:
     """A copy of `rows_of` some data, with its gaps taken from the encoded `values`."""
-    gaps = np.isnan(codec.encode(data))
     if isinstance(codec, Images):
+        gaps = np.isnan(codec.encode(data))
         pixels = np.array(data, order="C")
         positions = codec.stack(np.arange(data.size).reshape(data.shape)).reshape(gaps.shape)
         pixels.flat[positions[gaps]] = codec.low + (codec.high - codec.low) * values[gaps].clip(
             0, 1
         )
         return pixels
-    source = _frame(codec, values)
+    gaps = np.isnan(cells := codec.values(data))
+    source = _frame(codec, values, cells)
     plain = isinstance(data, np.ndarray)
     frame = pd.DataFrame(data.reshape(len(gaps), -1) if plain else data).copy()
     for at, (own, name) in enumerate(zip(_positions(codec, data, frame), codec.names, strict=True)):
@@ -72,18 +75,34 @@ def completed(codec: Codec, given: Any, values: np.ndarray) -> Any:
             drawn = drawn.astype(fixed.dtype)
         codec.stack(drawn)[known] = np.broadcast_to(fixed, known.shape)[known]
         return drawn
-    frame = _frame(codec, values)
-    cells = np.broadcast_to(codec.values(given), values.shape)
+    cells = np.broadcast_to(codec.values(given), (len(values), len(codec.columns)))
+    frame = _frame(codec, values, cells)
     for column, own in zip(codec.columns, cells.T, strict=True):
-        exact = replace(column, lenient=True).restore(own.copy(), sample=False)
-        frame[column.name] = _merged(frame[column.name], ~np.isnan(own), pd.Series(exact))
+        exact = pd.Series(replace(column, lenient=True).restore(own.copy(), sample=False))
+        if isinstance(given, pd.DataFrame) and given[column.name].dtype.kind in "iu":
+            whole = given[column.name].iloc[np.arange(len(own)) % len(given)]
+            exact = exact if column.kind != "number" else whole  # A float would round large ones.
+        frame[column.name] = _merged(frame[column.name], ~np.isnan(own), exact)
+    codec.check_rules(codec.values(frame))
     if codec.form == "array":
         return frame.to_numpy(float)
     return frame.set_axis(codec.decode(values[:1]).columns, axis=1)  # type: ignore[union-attr]
 
 
-def _frame(table: Table, values: np.ndarray) -> pd.DataFrame:
-    return pd.DataFrame(replace(table, form="frame").decode(values, sample=True))
+def with_gaps(codec: Codec, rows: Any, given: Any, seed: int | None) -> Any:
+    """Generated rows with cells left empty as in training, but none of `partial_rows`."""
+    if not isinstance(codec, Table) or codec.gap_trees is None:
+        raise DataError(
+            "gaps=True needs a table, and a fit that has learned its gaps. Fit it anew."
+        )
+    cells = codec.values(rows)
+    kept = False if given is None else ~np.isnan(codec.values(given))
+    empty = drawn_gaps(codec.gap_trees, cells, np.broadcast_to(kept, cells.shape), seed)
+    return rows.mask(empty) if isinstance(rows, pd.DataFrame) else np.where(empty, np.nan, rows)
+
+
+def _frame(table: Table, values: np.ndarray, given: np.ndarray) -> pd.DataFrame:
+    return pd.DataFrame(replace(table, form="frame").decode(values, sample=True, given=given))
 
 
 def _positions(table: Table, data: Any, frame: pd.DataFrame) -> list[int]:

@@ -15,6 +15,7 @@ from zoo.data.images import Images
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import named, native
 from zoo.data.roles import Values
+from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import find, require
 from zoo.errors import DataError
 
@@ -145,5 +146,6 @@ def _frozen(value: Any) -> Any:
 
 
 def _codec(stored: dict[str, Any]) -> Any:
-    kind = Table if "columns" in stored else Images if "layout" in stored else Arrays
+    kinds = {"variables": RuledTable, "columns": Table, "layout": Images}
+    kind = next((kind for field, kind in kinds.items() if field in stored), Arrays)
     return kind(**{name: _frozen(item) for name, item in stored.items()})

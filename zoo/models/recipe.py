@@ -62,6 +62,19 @@ class Recipe:
             require(option, value, valid, f"a positive number or {', '.join(words)}")
 
     @property
+    def keeps_rules(self) -> bool:
+        """Whether generated rows obey what holds in every training row."""
+        return False
+
+    @property
+    def changes_variables(self) -> bool:
+        """Whether it may learn other variables than the columns, such as a duration for an end."""
+        return self.shapes_columns and self.likelihood == "auto" and not self.modules()
+
+    def without_rules(self) -> Self:
+        return self
+
+    @property
     def says_classes(self) -> bool | dict[str, bool] | None:
         """Whether the likelihood makes outcomes classes or numbers: all, or each that it names."""
         if not isinstance(named := self.likelihood, Mapping):

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from zoo.contracts import Batch, Layout
 from zoo.data import Column, Images, Schema, Table, prepare
 from zoo.data.arrays import Arrays
+from zoo.data.columns.gaps import trees_of
 from zoo.data.messages import listing
 from zoo.data.reading.files import several
 from zoo.data.reading.sources import is_numeric, native
+from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import require
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
@@ -78,8 +80,17 @@ def describe(
             raise DataError("y holds images. Give one value or one row of values for each input.")
         families, counts = (_pixel_family(recipe, codec),) * values.shape[1], [0] * values.shape[1]
     else:
-        families, codec, per = _column_families(recipe, codec, outcomes, rows, reading)
-        schema, counts = replace(schema, outcomes=codec), [len(c.classes) for c in codec.columns]
+        cells = codec.values(outcomes)
+        if schema.inputs is None:
+            codec = replace(codec, gap_trees=trees_of(cells, codec.columns))
+            if recipe.keeps_rules:
+                codec = RuledTable.of(
+                    codec, cells, recipe.changes_variables, reading["standardize"]
+                )
+        cells = codec.variables_of(cells)
+        families, modelled, per = _column_families(recipe, codec.modelled, cells, rows, reading)
+        codec, counts = codec.with_modelled(modelled), [len(c.classes) for c in modelled.columns]
+        schema = replace(schema, outcomes=codec)
         values = tamed(codec, torch.as_tensor(codec.encode(outcomes, per)))
     layout = Layout(
         rows=len(x),
@@ -162,7 +173,7 @@ def _pixel_family(recipe: Recipe, images: Images) -> Any:
 
 
 def _column_families(
-    recipe: Recipe, table: Table, outcomes: Any, rows: Batch, reading: Any
+    recipe: Recipe, table: Table, values: np.ndarray, rows: Batch, reading: Any
 ) -> tuple[tuple[Any, ...], Table, np.ndarray | None]:
     """Each column's family, the table with its numbers scaled to suit, and `exposures`."""
     if rows.exposure is not None and all(column.classes for column in table.columns):
@@ -176,7 +187,7 @@ def _column_families(
     if isinstance(named, Mapping):
         purpose = "named in `likelihood`, which lists outcomes"
         named = dict(zip(require(list(named), table.names, purpose), named.values(), strict=True))
-    families, values = [], table.values(outcomes)
+    families = []
     per = None if rows.exposure is None else np.ones_like(values)
     for at, column in enumerate(table.columns):
         own, standardize = values[:, at], reading["standardize"]

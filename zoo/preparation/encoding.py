@@ -59,7 +59,7 @@ def exposures(layout: Layout, rows: Batch) -> np.ndarray | None:
 
 def tamed(codec: Codec, y: Tensor) -> Tensor:
     """Encoded training outcomes with their wild cells clipped. Rows to score keep theirs."""
-    for at, column in enumerate(codec.columns if isinstance(codec, Table) else ()):
+    for at, column in enumerate(codec.modelled.columns if isinstance(codec, Table) else ()):
         if column.limits:
             y[:, at].clamp_(*((limit - column.shift) / column.scale for limit in column.limits))
     return y
@@ -68,7 +68,7 @@ def tamed(codec: Codec, y: Tensor) -> Tensor:
 def scales(codec: Codec) -> np.ndarray:
     """How many of the user's units make one of the model's, in each column."""
     if isinstance(codec, Table):
-        return np.array([column.scale for column in codec.columns])
+        return np.array([column.scale for column in codec.modelled.columns])
     return np.full(np.prod(codec.shape), codec.high - codec.low)
 
 
@@ -87,5 +87,6 @@ def log_jacobian(layout: Layout, rows: Batch) -> np.ndarray:
 
 def in_user_units(codec: Codec, values: np.ndarray) -> np.ndarray:
     """(..., columns) as numbers, with classes left as their codes."""
-    shift = [column.shift for column in codec.columns] if isinstance(codec, Table) else codec.low
-    return values * scales(codec) + shift
+    return (
+        codec.in_units(values) if isinstance(codec, Table) else values * scales(codec) + codec.low
+    )

@@ -76,7 +76,8 @@ class Stream:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", r"Left out \d+ of \d+ rows", Notice)
             try:
-                schema, layout, like, *_ = columns.describe(recipe, seen[0], seen[1], **reading)
+                plain = recipe.without_rules()  # A sample cannot show what holds in every row.
+                schema, layout, like, *_ = columns.describe(plain, seen[0], seen[1], **reading)
             except DataError as error:  # Such a number would count within the sample.
                 raise DataError(re.sub(r" in row \d+", "", str(error))) from None
         scratch = ScratchFile(like, self._span.stop - self._span.start)

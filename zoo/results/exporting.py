@@ -63,14 +63,16 @@ def export(
     prior = prior or PosteriorPredictive([Untrained(members[0])], prior_draws, seed, samples=1)
     scores = posterior.over_rows(lambda m, own: m.log_likelihood(own), rows, encoded=True, axis=1)
 
+    single = len(outcomes.columns) == 1 if isinstance(outcomes, Table) else y.shape[1] == 1
+
     def shown(values: Tensor) -> dict[str, np.ndarray]:
         result = in_user_units(outcomes, values.cpu().numpy())
         if (per := exposures(posterior.layout, rows)) is not None:
             result = result * per
-        return {"y": result[..., 0] if y.shape[1] == 1 else result}
+        return {"y": result[..., 0] if single else result}
 
     # One name cannot have two sets of dimensions, so a joint score gets its own.
-    joint = "y" if y.shape[1] == 1 else "y_row"
+    joint = "y" if single else "y_row"
     groups = {
         "observed_data": shown(y),
         "log_likelihood": {joint: scores.cpu().numpy() + log_jacobian(posterior.layout, rows)},
@@ -84,7 +86,7 @@ def export(
     for name, shape in members[0].model.sites.shapes.items():
         axes = ["out", "in", "height", "width"] + [f"axis{i}" for i in range(4, len(shape))]
         dims[name] = [f"{name}_{axis}" for axis in axes[: len(shape)]]
-    if y.shape[1] > 1:
+    if not single:
         axis = "column" if isinstance(outcomes, Table) else "pixel"
         dims["y"] = ["row", axis]
         coords[axis] = outcomes.names if isinstance(outcomes, Table) else range(y.shape[1])

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from zoo.contracts import Batch, Layout
-from zoo.data import Schema
+from zoo.data import Schema, Table
 from zoo.errors import DataError
 from zoo.options import require_count
 from zoo.predictive.latents import RowPosterior
@@ -71,7 +71,9 @@ class ScoringFit(Fit):
         if (rows := possible & hard).any():
             scores[rows] = RowPosterior(posterior, seed).log_prob(batch[rows], samples)
         scores[values.isnan().all(1)] = 0
-        return scores.numpy() + log_jacobian(self.model.layout, batch)
+        codec = self.schema.outcomes
+        overlap = codec.log_overlap(values.numpy()) if isinstance(codec, Table) else 0
+        return scores.numpy() + log_jacobian(self.model.layout, batch) + overlap
 
     def evaluate(
         self,

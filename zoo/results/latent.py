@@ -10,11 +10,11 @@ from torch import Tensor
 
 from zoo.contracts import Batch
 from zoo.data import Images
-from zoo.data.filling import completed, filled, partial_rows, rows_of
+from zoo.data.filling import completed, filled, partial_rows, rows_of, with_gaps
 from zoo.data.reading.sources import native
 from zoo.diagnostics import plots
 from zoo.errors import DataError
-from zoo.options import is_positive, require, require_count
+from zoo.options import is_positive, require, require_count, require_flag
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.latents import RowPosterior, decoded, latent_means
 from zoo.predictive.posterior import PosteriorPredictive, generate
@@ -41,7 +41,13 @@ class LatentFit(ScoringFit):
         return rows
 
     def generate(
-        self, n: int, given: Any = None, *, noise: bool | None = None, seed: int | None = None
+        self,
+        n: int,
+        given: Any = None,
+        *,
+        noise: bool | None = None,
+        gaps: bool = False,
+        seed: int | None = None,
     ) -> Any:
         """`n` new rows or images, in the form of the training data.
 
@@ -49,19 +55,22 @@ class LatentFit(ScoringFit):
             The latent is inferred from these cells, and they come back exactly.
         noise: if False, each is the expected row for its latent. That is the default for grey
             and colour images, where the likelihood's noise is only speckle.
+        gaps: if True, cells of a table are left empty where, and as often as, in training.
         """
         codec, noisy = self.schema.outcomes, self.model.layout.is_noisy(noise)
         check_count(n)
         if given is None or (isinstance(given, Mapping) and not given):
             values = generate(self._record.members, Batch.of_inputs(torch.zeros(n, 0)), seed, noisy)
-            return codec.decode(values, sample=True)
-        given = partial_rows(codec, given)
-        known = self._values(given)
-        check_count(n, len(known))
-        rows = RowPosterior(self._posterior(None, seed), seed, n // len(known), independent=True)
-        return completed(
-            codec, given, rows.sample(known, n // len(known), noisy).flatten(0, 1).numpy()
-        )
+            rows, given = codec.decode(values, sample=True), None
+        else:
+            known = self._values(given := partial_rows(codec, given))
+            check_count(n, len(known))
+            each = n // len(known)
+            posterior = RowPosterior(self._posterior(None, seed), seed, each, independent=True)
+            rows = completed(
+                codec, given, posterior.sample(known, each, noisy).flatten(0, 1).numpy()
+            )
+        return with_gaps(codec, rows, given, seed) if require_flag("gaps", gaps) else rows
 
     def impute(self, data: Any, draws: int | None = None, *, seed: int | None = 0) -> Any:
         """A copy of the data with its gaps filled, and every other cell and column untouched.

@@ -18,7 +18,8 @@ _SAMPLES, _MOST_ROWS, _MOST_CELLS = 500, 10_000, 1 << 23
 def number_names(record: Record) -> list[str]:
     """The columns with which `located` points begin."""
     codec = record.schema.inputs or record.schema.outcomes
-    return [c.name for c in codec.columns if not c.classes] if isinstance(codec, Table) else []
+    columns = codec.modelled.columns if isinstance(codec, Table) else ()
+    return [column.name for column in columns if not column.classes]
 
 
 def located(record: Record, rows: Batch) -> np.ndarray:

@@ -31,6 +31,8 @@ class Table:
     columns: tuple[Column, ...]
     layouts: tuple[tuple[str, ...], ...] = ()
     form: Literal["frame", "numbered", "array", "unnamed"] = "frame"
+    gap_trees: tuple[tuple[int, Any], ...] | None = None
+    """Of a table that is generated: see `zoo.data.columns.gaps`."""
 
     @property
     def names(self) -> list[str]:
@@ -54,6 +56,28 @@ class Table:
         """For each category, the features that stand for its classes and its gap."""
         labelled = (at for at, column in enumerate(self.columns) if column.classes)
         return tuple(tuple(np.flatnonzero(self.owners == at).tolist()) for at in labelled)
+
+    @property
+    def modelled(self) -> "Table":
+        """The variables that `encode` gives. Without rules they are the columns."""
+        return self
+
+    def with_modelled(self, table: "Table") -> "Table":
+        return table
+
+    def variables_of(self, rows: np.ndarray) -> np.ndarray:
+        """The `modelled` variables of some `values`."""
+        return rows
+
+    def listed_rules(self) -> list[str]:
+        return []
+
+    def check_rules(self, rows: np.ndarray) -> None:
+        """Refuse `values` that were given and break a rule."""
+
+    def log_overlap(self, encoded: np.ndarray) -> np.ndarray | float:
+        """What makes the variables' log density the columns', where some say a thing twice."""
+        return 0.0
 
     def with_column(self, position: int, column: Column) -> "Table":
         columns = list(self.columns)
@@ -93,14 +117,14 @@ class Table:
 
     def encode(self, data: Any, per: np.ndarray | None = None) -> np.ndarray:
         """float32 (N, K): (value / per - shift) / scale, with NaN for gaps."""
-        matrix = self._matrix(data, strict=True)
+        matrix, modelled = self.variables_of(self._matrix(data, strict=True)), self.modelled
         matrix = matrix if per is None else matrix / per
         out = np.empty(matrix.shape, np.float32)
-        shift, scale = self._field("shift"), self._field("scale")
+        shift, scale = modelled._field("shift"), modelled._field("scale")
         with np.errstate(over="ignore"):
             for rows, block in _blocks(matrix):
                 out[rows] = (block - shift) / scale
-        self._check_size(out, self.names)
+        self._check_size(out, modelled.names)
         return out
 
     def features(self, data: Any) -> np.ndarray:
@@ -145,10 +169,23 @@ class Table:
             )
         return out
 
-    def decode(self, values: Any, *, sample: bool = False, per: np.ndarray | None = None) -> Data:
+    def in_units(
+        self, encoded: np.ndarray, sample: bool = False, given: np.ndarray | None = None
+    ) -> np.ndarray:
+        """Encoded rows as `values`. Any rules make them agree with the cells that are `given`."""
+        return encoded * self._field("scale") + self._field("shift")
+
+    def decode(
+        self,
+        values: Any,
+        *,
+        sample: bool = False,
+        per: np.ndarray | None = None,
+        given: np.ndarray | None = None,
+    ) -> Data:
         """Encoded (N, K) values in the user's form. `sample` makes them values that can occur."""
-        units = np.asarray(native(values), dtype=float).reshape(-1, len(self.columns))
-        units = units * self._field("scale") + self._field("shift")
+        encoded = np.asarray(native(values), dtype=float).reshape(-1, len(self.modelled.columns))
+        units = self.in_units(encoded, sample, given)
         units = units if per is None else units * per
         columns = [column.restore(units[:, at], sample) for at, column in enumerate(self.columns)]
         if self.form == "array":

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, ClassVar, Self
 
 import torch
@@ -17,7 +17,7 @@ from zoo.models.networks import Dense, Network
 from zoo.models.recipe import NetworkRecipe
 from zoo.models.vae.latent_space import LatentSpace
 from zoo.models.vae.program import VAEModel
-from zoo.options import is_positive, require, require_one_of
+from zoo.options import is_positive, require, require_flag, require_one_of
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,7 @@ class VAE(NetworkRecipe):
     beta: the weight of each row's KL.
     importance_samples: 1 trains on the ELBO, and more on the importance-weighted bound.
     free_bits: the KL, in bits per latent, that each layer may use unpunished.
+    rules: whether generated and imputed rows obey what holds in every row of a table.
     """
 
     latent: int | tuple[int, ...] | str = "auto"
@@ -50,6 +51,7 @@ class VAE(NetworkRecipe):
     beta: float = 1.0
     importance_samples: int | str = "auto"
     free_bits: float = 0.0
+    rules: bool = True
 
     is_latent: ClassVar[bool] = True
 
@@ -76,11 +78,19 @@ class VAE(NetworkRecipe):
         if bits and samples not in ("auto", 1):
             raise DataError("free_bits applies to the ELBO. Leave it or importance_samples out.")
         self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
+        self._set(rules=require_flag("rules", self.rules))
         self._set(importance_samples=samples if samples == "auto" else int(samples))
 
     @property
     def shapes_columns(self) -> bool:
         return self.hidden != () and self.noise in ("auto", "input-dependent", "per-column")
+
+    @property
+    def keeps_rules(self) -> bool:
+        return self.rules
+
+    def without_rules(self) -> Self:
+        return replace(self, rules=False)
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         columns, image, linear = len(layout.families), layout.image, self.hidden == ()

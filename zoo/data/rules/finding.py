@@ -1,0 +1,124 @@
+"""The rules that hold in every training row, where chance would have broken them many times."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import pandas as pd
+
+from zoo.data.columns.column import Column
+from zoo.data.rules.rule import Rule
+
+EVIDENCE = 15
+"""The rows that would break a rule if its columns were independent. Luck has a chance of e⁻¹⁵."""
+_SEARCHED_ROWS, _TIGHT, _LEAST_GAIN = 2000, 0.5, 0.95
+
+
+def find(rows: np.ndarray, columns: Sequence[Column], reshape: bool) -> tuple[Rule, ...]:
+    """Sums and orders come after those of their parts. None is `tight` unless we may `reshape`."""
+    rows = pd.DataFrame(rows).drop_duplicates().to_numpy()
+    found = list(_labels(rows, columns))
+    found += [own._replace(tight=own.tight and reshape) for own in _linear(rows, columns)]
+    for at, column in enumerate(columns):
+        found += [] if column.classes else _of_column(rows[:, at], at, column)
+    return tuple(found)
+
+
+def _of_column(cells: np.ndarray, at: int, column: Column) -> Iterator[Rule]:
+    values, counts = np.unique(cells[~np.isnan(cells)], return_counts=True)
+    if len(values) < 2:
+        return
+    dated = column.kind == "date"
+    # A count that tails off may have a rarer value yet.
+    if not dated and counts[0] >= max(EVIDENCE, counts[1] / 2):
+        yield Rule("least", at, (), (float(values[0]),))
+    if not dated and counts[-1] >= max(EVIDENCE, counts[-2] / 2):
+        yield Rule("most", at, (), (float(values[-1]),))
+    units = 10**column.decimals
+    exact = column.whole or column.decimals or (dated and column.resolution in "Dhms")
+    if exact and column.resolution != "ms" and np.abs(values).max() * units < 2**53:
+        step = np.gcd.reduce(np.rint(np.diff(values) * units).astype(np.int64))
+        step = step if len(values) >= EVIDENCE else 1
+        if step > 1 or column.decimals:
+            yield Rule("grid", at, (), (int(step) / units,))
+
+
+def _labels(rows: np.ndarray, columns: Sequence[Column]) -> Iterator[Rule]:
+    for parent in (at for at, column in enumerate(columns) if column.classes):
+        labelled, size = rows[~np.isnan(rows[:, parent])], len(columns[parent].classes)
+        codes, table = labelled[:, parent].astype(int), np.full((size, len(columns)), np.nan)
+        np.fmax.at(table, codes, labelled)
+        for at in np.flatnonzero(~(labelled < table[codes]).any(0)).tolist():
+            cells = labelled[~np.isnan(labelled[:, at]), at]
+            shares = np.unique(cells, return_counts=True)[1] / max(len(cells), 1)
+            repeats = len(cells) - np.isfinite(table[:, at]).sum()
+            if at != parent and repeats * (1 - shares @ shares) >= EVIDENCE:
+                values = tuple(None if np.isnan(own) else own for own in table[:, at].tolist())
+                counts = tuple(np.bincount(codes, minlength=size).tolist())
+                yield Rule("label", at, (parent,), values, counts)
+
+
+def _linear(rows: np.ndarray, columns: Sequence[Column]) -> list[Rule]:
+    few = rows[:: 1 + len(rows) // _SEARCHED_ROWS]
+    numbers = [at for at, own in enumerate(columns) if not own.classes and own.low < own.high]
+    best, orders = [], []
+    for at in numbers:
+        others = [k for k in numbers if k != at and columns[k].kind == columns[at].kind]
+        tried = (_checked(rows, columns, at, own) for own in _closer_sums(few, at, others)[::-1])
+        best.append(
+            next((rule for rule in tried if rule and (rule.tight or rule[0] == "sum")), None)
+        )
+        lower = (k for k in others if not (few[:, k] > few[:, at]).any())
+        orders += [_checked(rows, columns, at, (k,)) for k in lower]
+    plain = [rule._replace(tight=False) for rule in orders if rule and rule.kind == "order"]
+    plain.sort(key=lambda rule: columns[rule.at].mean - columns[rule.parts[0]].mean)
+    below, kept = np.eye(len(columns), dtype=bool), []
+    for rule in sorted(filter(None, best), key=lambda rule: rule.kind != "sum") + plain:
+        # One that closes a loop, or that a chain of others implies, adds nothing.
+        if not (below[rule.parts, rule.at].any() or below[rule.at, rule.parts].all()):
+            below[below[:, rule.at]] |= below[rule.parts, :].any(0)
+            kept.append(rule)
+    return sorted(kept, key=lambda rule: below[rule.at].sum())
+
+
+def _closer_sums(rows: np.ndarray, at: int, others: list[int]) -> list[tuple[int, ...]]:
+    """Sets of columns whose sum leaves less and less of this one, each a column from the last."""
+    found: list[tuple[int, ...]] = []
+    chosen, spread = np.zeros(len(others), bool), _spread(rows[:, [at]])[0]
+    while others and spread > 1e-9 * np.nanmax(np.abs(rows[:, at])):
+        left = rows[:, at] - rows[:, others][:, chosen].sum(1)
+        spreads = _spread(left[:, None] - np.where(chosen, -1, 1) * rows[:, others])
+        if spreads[best := spreads.argmin()] >= _LEAST_GAIN * spread:
+            break
+        chosen[best], spread = not chosen[best], spreads[best]
+        found.append(tuple(np.array(others)[chosen].tolist()))
+    return [own for own in found if own]
+
+
+def _spread(cells: np.ndarray) -> np.ndarray:
+    known = ~np.isnan(cells)
+    count = known.sum(0).clip(1)
+    errors = np.where(known, cells - np.nansum(cells, 0) / count, 0)
+    return np.where(count >= EVIDENCE, np.hypot.reduce(errors, 0) / np.sqrt(count), np.inf)
+
+
+def _checked(
+    rows: np.ndarray, columns: Sequence[Column], at: int, parts: tuple[int, ...]
+) -> Rule | None:
+    """The sum or order of these columns, if it holds. Its parts run from the widest."""
+    own, total = rows[:, at], rows[:, parts].sum(1)
+    own, total = (each[~np.isnan(own + total)] for each in (own, total))
+    if len(own) < EVIDENCE:
+        return None
+    involved = [columns[k] for k in (at, *parts)]
+    single = any(column.dtype.lower() == "float32" for column in involved)
+    tolerance = float((1e-6 if single else 1e-14) * len(parts) * np.abs(own).max())
+    rounding = sum(0.5 / 10**column.decimals for column in involved if column.decimals)
+    parts = tuple(sorted(parts, key=lambda k: columns[k].low - columns[k].high))
+    above = len(own) - np.searchsorted(np.sort(total), own + tolerance, "right")
+    left, spread = own - total, _spread(own[:, None])[0]
+    if above.mean() < EVIDENCE:
+        return None
+    if (worst := float(np.abs(left).max())) <= tolerance + min(rounding, 0.01 * spread):
+        return Rule("sum", at, parts, (tolerance + (rounding if worst > tolerance else 0),))
+    tight = bool(_spread(left[:, None])[0] < _TIGHT * spread)
+    return Rule("order", at, parts, (tolerance,), tight=tight) if left.min() >= -tolerance else None
