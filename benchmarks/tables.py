@@ -1,208 +1,190 @@
-"""A default VAE on Penguins and Titanic: its samples, and its imputations, beside other methods."""
+"""A default VAE on seven tables: its samples beside ARF's, and its imputations beside miceforest's.
 
-import argparse
+Each job has a new process, one thread and an empty cache. Imports are left out of its time.
+"""
+
+import multiprocessing
+import os
+import tempfile
+import time
 import warnings
-from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
-from scipy import stats
-from sklearn.ensemble import HistGradientBoostingClassifier
-from sklearn.experimental import enable_iterative_imputer  # noqa: F401
-from sklearn.impute import IterativeImputer
-from sklearn.metrics import pairwise_distances
+from sklearn.ensemble import HistGradientBoostingClassifier, HistGradientBoostingRegressor
+from sklearn.metrics import pairwise_distances_argmin_min
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 
 import zoo
-from benchmarks.harness import Ledger, parser, start, with_error
+from benchmarks.harness import Ledger, parser, start
+from benchmarks.panel import load as load_panel
 
-IDENTIFIERS = {
-    "penguins_raw": ["Sample Number", "Individual ID", "Comments", "Region", "Stage"],
-    "titanic": ["name", "ticket", "cabin"],
-}
-Sampler = Callable[[pd.DataFrame, int, int], pd.DataFrame]
+TABLES = ["adult", "magic", "shoppers", "credit_g", "diamonds", "hotel_rates", "taxis"]
 
 
-def table(options: argparse.Namespace, name: str) -> pd.DataFrame:
-    """Dates become days, so that every method sees the same numbers and labels."""
-    frame = pd.read_csv(options.data / "tables" / f"{name}.csv").drop(columns=IDENTIFIERS[name])
-    if "Date Egg" in frame:
-        frame["Date Egg"] = (pd.to_datetime(frame["Date Egg"]) - pd.Timestamp(2007, 1, 1)).dt.days
-    return frame
+def load(folder: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame, str]:
+    if name != "taxis":
+        train, test, target, _ = load_panel(folder, name)
+    else:
+        rides = pd.read_csv(folder / "tables/taxis.csv.gz", parse_dates=["pickup", "dropoff"])
+        rides = rides.sample(frac=1, random_state=0, ignore_index=True)
+        train, test, target = rides[:3000], rides[3000:6000], "tip"
+    flags = dict.fromkeys(train.select_dtypes(bool), str)
+    return train.astype(flags), test.astype(flags), target
 
 
-def split(frame: pd.DataFrame, seed: int) -> tuple[pd.DataFrame, pd.DataFrame]:
-    shuffled = frame.sample(frac=1, random_state=seed).reset_index(drop=True)
-    return shuffled[len(frame) * 3 // 10 :], shuffled[: len(frame) * 3 // 10]
-
-
-def labels_of(frame: pd.DataFrame) -> list[str]:
-    return list(frame.select_dtypes(exclude="number"))
-
-
-def matrix(frame: pd.DataFrame, like: pd.DataFrame) -> pd.DataFrame:
-    """Numbers standardised as in `like`, and labels one-hot. Gaps stay gaps."""
-    numbers = like.select_dtypes("number")
-    columns = dict(((frame[list(numbers)] - numbers.mean()) / numbers.std()).items())
-    for name in labels_of(like):
-        for level in sorted(like[name].dropna().unique()):
-            columns[name, level] = (frame[name] == level).astype(float).mask(frame[name].isna())
-    return pd.DataFrame(columns).astype(float)
-
-
-def vae(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
-    return zoo.fit(zoo.VAE(), "auto", train, seed=seed, progress=False).generate(n, seed=seed)
-
-
-def copies(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
-    """Training rows, with gaps filled from other rows: about the best AUC that can be had."""
-    return (
-        without_gaps(train, seed).sample(frac=1, random_state=seed).iloc[np.arange(n) % len(train)]
+def plain(frame: pd.DataFrame) -> pd.DataFrame:
+    """Dates as seconds, which the peers can take."""
+    dates = frame.select_dtypes("datetime")
+    return frame.assign(
+        **{k: (own - pd.Timestamp(0)).dt.total_seconds() for k, own in dates.items()}
     )
 
 
-def without_gaps(frame: pd.DataFrame, seed: int) -> pd.DataFrame:
-    def fill(column: pd.Series) -> pd.Series:
-        others = column.dropna().sample(len(column), replace=True, random_state=seed)
-        return column.fillna(others.set_axis(column.index))
-
-    return frame.apply(fill)
-
-
-def copula(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
-    """Empirical marginals, with ties spread at random, joined by a Normal's correlations."""
-    rng = np.random.default_rng(seed)
-    ranks = train.sample(frac=1, random_state=seed).rank(method="first")
-    scores = ((ranks - 0.5) / ranks.count()).apply(stats.norm.ppf).fillna(0)
-    levels = stats.norm.cdf(rng.multivariate_normal(np.zeros(train.shape[1]), scores.corr(), n))
-    known = (train[name].dropna().sort_values().to_numpy() for name in train)
-    picks = (own[(u * len(own)).astype(int)] for own, u in zip(known, levels.T, strict=True))
-    return pd.DataFrame(dict(zip(train, picks, strict=True)))
+def coded(frame: pd.DataFrame, train: pd.DataFrame) -> pd.DataFrame:
+    """Labels as their ranks by frequency in training."""
+    frame, train = plain(frame), plain(train)
+    for name in train.select_dtypes(exclude="number"):
+        ranks = {label: at for at, label in enumerate(train[name].value_counts().index)}
+        frame[name] = frame[name].astype(object).map(ranks)
+    return frame[list(train)].astype(float)
 
 
-def tvae(train: pd.DataFrame, n: int, seed: int) -> pd.DataFrame:
-    """CTGAN's, which takes no gaps. Small batches, since its default takes one step an epoch."""
-    from ctgan import TVAE
+def vae(train: pd.DataFrame, n: int) -> pd.DataFrame:
+    return zoo.fit(zoo.VAE(), "auto", train, progress=False).generate(n, gaps=True, seed=0)
 
-    few = [name for name in train if train[name].nunique() <= 10 or name in labels_of(train)]
-    rows = without_gaps(train, seed)
-    torch.manual_seed(seed)
-    np.random.seed(seed)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        model = TVAE(batch_size=100, epochs=300)
-        model.fit(rows.reset_index(drop=True).astype(dict.fromkeys(labels_of(train), object)), few)
-        drawn = model.sample(n)
-    for name in train.select_dtypes("number"):
-        known = train[name].dropna()
-        decimals = next((d for d in range(7) if (known == known.round(d)).all()), 15)
-        drawn[name] = drawn[name].clip(known.min(), known.max()).round(decimals)
+
+def arf(train: pd.DataFrame, n: int) -> pd.DataFrame:
+    """It takes no gaps, so they are a label. Its numbers move to the nearest seen in training."""
+    from arfpy.arf import arf as forest
+
+    np.in1d, train = np.isin, plain(train)
+    labels = list(train.select_dtypes(exclude="number"))
+    np.random.seed(0)
+    model = forest(
+        train.fillna(dict.fromkeys(labels, "")).astype(dict.fromkeys(labels, "category")),
+        verbose=False,
+    )
+    model.forde()
+    drawn = model.forge(n)
+    for name in train.columns.difference(labels):
+        seen = np.unique(train[name])
+        drawn[name] = seen[np.searchsorted((seen[1:] + seen[:-1]) / 2, drawn[name])]
     return drawn
 
 
-def judge_samples(drawn: pd.DataFrame, train: pd.DataFrame, test: pd.DataFrame) -> dict[str, float]:
-    """Samples get the gaps of the held-out rows, so that gaps alone give nothing away."""
-    real, known = matrix(test, train).to_numpy(), matrix(train, train).to_numpy()
-    fakes = matrix(drawn, train).to_numpy().reshape(-1, *real.shape)
-    fakes = np.where(np.isnan(real), np.nan, fakes)
-    which, folds = (
-        np.arange(2 * len(real)) < len(real),
+def rules_broken(rides: pd.DataFrame, train: pd.DataFrame) -> int:
+    rides = plain(rides)
+    broken = (rides.dropoff < rides.pickup) | (
+        rides.total < rides.fare + rides.tip + rides.tolls - 1e-6
+    )
+    for end in ("pickup", "dropoff"):
+        true = rides[f"{end}_zone"].map(train.groupby(f"{end}_zone")[f"{end}_borough"].first())
+        named = true.notna() & rides[f"{end}_borough"].isin(train[f"{end}_borough"].dropna())
+        broken |= named & (true.astype(object) != rides[f"{end}_borough"].astype(object))
+    return int(broken.sum())
+
+
+def sampling(folder: Path, name: str, side: str) -> dict[str, Any]:
+    train, test, target = load(folder, name)
+    began, count = time.process_time(), 10_000 if name == "taxis" else len(train)
+    drawn = {"vae": vae, "arf": arf}[side](train, count)
+    found = {"seconds": time.process_time() - began}
+    found |= {"broken": rules_broken(drawn, train)} if name == "taxis" else {}
+    known, real, fake = (coded(own, train) for own in (train, test, drawn[: len(train)]))
+    both = pd.concat([real, fake[: len(real)]])
+    if name == "taxis":
+        both = both.assign(a=both.dropoff - both.pickup, b=both.total - both.fare - both.tip)
+    folds, which = (
         StratifiedKFold(5, shuffle=True, random_state=0),
+        np.arange(len(both)) < len(real),
     )
-    judge = HistGradientBoostingClassifier()
-    aucs = [
-        cross_val_score(judge, np.vstack([real, own]), which, cv=folds, scoring="roc_auc")
-        for own in fakes
-    ]
+    judge = HistGradientBoostingClassifier(random_state=0)
+    found["auc"] = cross_val_score(judge, both, which, cv=folds, scoring="roc_auc").mean()
+    labels = list(plain(train).select_dtypes(exclude="number"))
 
-    def nearest(rows: np.ndarray) -> float:
-        return np.median(pairwise_distances(np.nan_to_num(rows), np.nan_to_num(known)).min(1))
+    def points(rows: pd.DataFrame) -> np.ndarray:
+        hot = [rows[[k]].to_numpy() == known[k].dropna().unique() for k in labels]
+        return np.hstack(
+            [((rows - known.mean()) / known.std()).drop(columns=labels).fillna(0), *hot]
+        )
 
-    return {"auc": np.mean(aucs), "distance_ratio": nearest(np.vstack(fakes)) / nearest(real)}
+    def loss(rows: pd.DataFrame) -> float:
+        """Of boosted trees that learn the target from these rows: a log loss or an RMSE."""
+        kind = HistGradientBoostingClassifier if target in labels else HistGradientBoostingRegressor
+        model = kind(random_state=0, early_stopping=True).fit(
+            rows.drop(columns=target), rows[target]
+        )
+        x, y = real.drop(columns=target), real[target].to_numpy()
+        if target in labels:
+            return -np.log(model.predict_proba(x)[np.arange(len(y)), y.astype(int)]).mean()
+        return np.mean((model.predict(x) - y) ** 2) ** 0.5
 
-
-def hide(frame: pd.DataFrame, seed: int) -> pd.DataFrame:
-    return frame.mask(np.random.default_rng(seed).random(frame.shape) < 0.2)
-
-
-def iterative(holed: pd.DataFrame, one_hot: bool) -> pd.DataFrame:
-    """scikit-learn's default imputer, with labels one-hot or as their codes."""
-    levels = {name: sorted(holed[name].dropna().unique()) for name in labels_of(holed)}
-    values = matrix(holed, holed)
-    for name, own in levels.items() if not one_hot else ():
-        values[name] = sum(code * values.pop((name, level)) for code, level in enumerate(own))
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        values[:] = IterativeImputer(random_state=0).fit_transform(values.to_numpy())
-    result = holed.copy()
-    for name in holed:
-        if name not in levels:
-            result[name] = values[name] * holed[name].std() + holed[name].mean()
-        elif one_hot:
-            scores = values[[(name, level) for level in levels[name]]].to_numpy()
-            result[name] = np.take(levels[name], scores.argmax(1))
-        else:
-            result[name] = np.take(levels[name], values[name].round().astype(int), mode="clip")
-    return result
+    nearest = [pairwise_distances_argmin_min(points(own), points(known))[1] for own in (fake, real)]
+    found["distance"] = np.median(nearest[0]) / np.median(nearest[1])
+    return found | {"loss": loss(fake) / loss(known)}
 
 
-def errors(guess: pd.DataFrame, holed: pd.DataFrame, truth: pd.DataFrame) -> dict[str, float]:
-    hidden, labels = holed.isna() & truth.notna(), labels_of(truth)
-    numbers = truth.drop(columns=labels)
-    misses = ((guess[list(numbers)] - numbers) / numbers.std()).to_numpy(float)[
-        hidden[list(numbers)]
-    ]
-    wrong = (guess[labels] != truth[labels]).to_numpy()[hidden[labels]]
-    return {
-        "rmse": np.sqrt(np.mean(misses**2)),
-        "mae": np.abs(misses).mean(),
-        "wrong": wrong.mean(),
-    }
+def imputing(folder: Path, name: str, side: str) -> dict[str, Any]:
+    """The error is the mean over columns of the RMSE in deviations, or the share of wrong labels."""
+    from miceforest import ImputationKernel
+
+    truth, found = load(folder, name)[0], {}
+    holed = truth.mask(np.random.default_rng(0).random(truth.shape) < 0.2)
+    labels, began = list(plain(truth).select_dtypes(exclude="number")), time.process_time()
+    if side == "vae":
+        fit = zoo.fit(zoo.VAE(), "auto", holed, progress=False)
+        guess = fit.impute(holed)
+    else:
+        rows = plain(holed).astype(dict.fromkeys(labels, "category"))
+        kernel = ImputationKernel(rows, mean_match_candidates=0, random_state=0)
+        kernel.mice(2, num_threads=1)
+        guess = kernel.complete_data()
+    found["seconds"] = time.process_time() - began
+    true, hidden = coded(truth, truth), holed.isna() & truth.notna()
+    misses = (coded(guess, truth) - true).where(hidden)
+    errors = (misses**2).mean() ** 0.5 / true.std()
+    errors[labels] = misses[labels].abs().clip(upper=1).mean()
+    if side == "vae":
+        numbers = true.columns.difference(labels)
+        draws = [coded(own, truth)[numbers] for own in fit.impute(holed[:200], 39)]
+        low, high = np.sort(draws, 0)[[1, -2]]
+        inside = (true[numbers][:200] >= low) & (true[numbers][:200] <= high)
+        found["coverage"] = inside.to_numpy()[hidden[numbers][:200]].mean()
+    return found | {"error": errors.mean()}
 
 
-def judge_imputations(fit: Any, holed: pd.DataFrame, truth: pd.DataFrame) -> dict[str, float]:
-    numbers = list(truth.select_dtypes("number"))
-    draws = np.stack([own[numbers].to_numpy(float) for own in fit.impute(holed, 200)])
-    low, high = np.quantile(draws, [0.05, 0.95], axis=0, method="inverted_cdf")
-    actual, hidden = (
-        truth[numbers].to_numpy(float),
-        (holed.isna() & truth.notna())[numbers].to_numpy(),
-    )
-    covered, many = (low <= actual) & (actual <= high), truth[numbers].nunique().to_numpy() > 10
-    coverage = {"coverage": covered[hidden].mean(), "coverage_many": covered[hidden & many].mean()}
-    return errors(fit.impute(holed), holed, truth) | coverage
+def quietly(job: Any, key: dict[str, Any]) -> dict[str, Any]:
+    warnings.simplefilter("ignore")
+    torch.set_num_threads(1)
+    _ = zoo.fit
+    return job(**key)
+
+
+def cold(job: Any, **key: Any) -> dict[str, Any]:
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(ZOO_CACHE=cache, OMP_NUM_THREADS="1")
+        with multiprocessing.get_context("spawn").Pool(1) as pool:
+            return pool.apply(quietly, (job, key))
 
 
 def main() -> None:
     arguments = parser(__doc__)
-    arguments.add_argument("--seeds", type=int, default=3)
+    arguments.add_argument("--tables", nargs="*", default=TABLES)
+    arguments.add_argument("--sides", nargs="*", default=["vae", "arf", "miceforest"])
+    arguments.add_argument("--jobs", nargs="*", default=["sampling", "imputing"])
     options = start(arguments)
-    samplers: dict[str, Sampler] = {"vae": vae, "copula": copula, "tvae": tvae, "copies": copies}
-    samples, gaps = (Ledger(options.out / f"table_{part}.jsonl") for part in ("samples", "gaps"))
-
-    def sampling(data: str, method: str, seed: int) -> dict[str, float]:
-        train, test = split(table(options, data), seed)
-        return judge_samples(samplers[method](train, 3 * len(test), seed), train, test)
-
-    def imputing(data: str, method: str, seed: int) -> dict[str, float]:
-        truth = table(options, data)
-        holed = hide(truth, seed)
-        if method != "vae":
-            return errors(iterative(holed, method == "iterative, one-hot"), holed, truth)
-        fit = zoo.fit(zoo.VAE(), "auto", holed, seed=seed, progress=False)
-        return judge_imputations(fit, holed, truth)
-
-    for seed in range(1, options.seeds + 1):
-        for data in IDENTIFIERS:
-            for method in samplers:
-                samples.once(sampling, data=data, method=method, seed=seed)
-            for method in ("vae", "iterative, one-hot", "iterative, codes"):
-                gaps.once(imputing, data=data, method=method, seed=seed)
-    for ledger in (samples, gaps):
-        groups = ledger.frame().drop(columns="seed").groupby(["data", "method"])
-        print(groups.agg(with_error).to_string())
+    for job, peer in ((sampling, "arf"), (imputing, "miceforest")):
+        if job.__name__ in options.jobs:
+            ledger = Ledger(options.out / f"tables_{job.__name__}.jsonl")
+            for name in options.tables:
+                for side in (own for own in ("vae", peer) if own in options.sides):
+                    ledger.once(partial(cold, partial(job, options.data)), name=name, side=side)
+            print(ledger.frame().set_index(["name", "side"]).unstack().round(3).to_string())
 
 
 if __name__ == "__main__":

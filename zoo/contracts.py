@@ -161,7 +161,7 @@ class TrainingDefaults:
     rate_factors: Mapping[str | None, float] = field(default_factory=dict)
     """On `lr`, for a site's location, and under None for every other parameter."""
     muon: tuple[str, ...] = ()
-    """The sites whose locations take orthogonalised steps."""
+    """The sites whose locations take orthogonalised steps, and such parameters of the model's."""
 
 
 class Sites(NamedTuple):

@@ -28,9 +28,10 @@ _output = option(
     metavar="COL=VALUE",
     help="A column to hold fixed, or an input of a fit with an outcome. Repeatable.",
 )
+@option("--gaps", is_flag=True, help="Leave cells empty as in the training rows.")
 @option("--seed", type=int, metavar="N", help="Repeat a draw. Unset, each run differs.")
 def generate(
-    path: Path, n: int, output: Path | None, given: tuple[str, ...], seed: int | None
+    path: Path, n: int, output: Path | None, given: tuple[str, ...], gaps: bool, seed: int | None
 ) -> None:
     """Draw new rows, images or outcomes. Prints CSV unless -o is given."""
     from zoo.data import Images
@@ -47,12 +48,14 @@ def generate(
         raise DataError(f"{path} needs --given COL=VALUE for each of {', '.join(inputs.names)}.")
     if given and inputs is None and isinstance(outcomes, Images):
         raise DataError(f"{path} has no columns, so --given does not apply. Use `zoo impute`.")
+    if gaps and inputs is not None:
+        raise DataError(f"{path} has an outcome, so --gaps does not apply.")
     _check_output(outcomes, output, path)
     table = inputs or outcomes
     names = set() if isinstance(table, Images) else set(map(fold, table.names))
     fixed = assignments(given, "--given", lambda name: fold(name) in names)
     try:
-        drawn = fit.generate(n, fixed or None, seed=seed)
+        drawn = fit.generate(n, fixed or None, seed=seed, **{"gaps": True} if gaps else {})
     except DataError as error:
         if "zoo.read(" not in str(error):
             raise

@@ -1,7 +1,12 @@
 """Checks on a model with latents. Rows come as finite points (rows, features), on one scale."""
 
+from collections.abc import Sequence
+
 import numpy as np
+import pandas as pd
+from scipy.special import expit
 from scipy.stats import mannwhitneyu
+from threadpoolctl import threadpool_limits
 
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
 
@@ -11,7 +16,7 @@ COPY_RATIO = 0.5
 MOST_EXTRA_COPIES = 0.1
 MOST_NEARER = 0.6
 HIGHEST_AUC = 0.8
-_NEIGHBOURS = 10
+_TELLING_AUC, _MOST_FEATURES, _MOST_PAIRS = 0.65, 200, 20
 
 
 def latents(z: np.ndarray, decisive: bool = True, images: bool = False) -> Check:
@@ -88,19 +93,59 @@ def copying(samples: np.ndarray, train: np.ndarray, noisy: bool = False) -> Chec
     return Check(name, passed, message, share)
 
 
-def realism(samples: np.ndarray, real: np.ndarray, decisive: bool = True) -> Check:
-    """The AUC with which a point's ten nearest neighbours tell a sample from a real row."""
+def realism(
+    samples: np.ndarray, real: np.ndarray, names: Sequence[str] = (), decisive: bool = True
+) -> Check:
+    """The AUC with which boosted trees tell a sample from a real row. Rows may have gaps.
+
+    Differences of closely correlated columns are features too, so give numbers in their own units.
+    Wide rows are first cut down to their principal components.
+    """
+    from sklearn.ensemble import HistGradientBoostingClassifier
+
     name, count = "realism", min(len(samples), len(real))
     if count < 2 * FEWEST_ROWS:
         return skipped(name, f"Needs at least {2 * FEWEST_ROWS} rows.")
-    order = np.random.default_rng(0).permutation(2 * count)  # or ties would favour one side
-    points, is_real = np.concatenate([samples[:count], real[:count]])[order], order >= count
-    distances = _distances(points, points)
-    np.fill_diagonal(distances, np.inf)
-    votes = is_real[np.argpartition(distances, _NEIGHBOURS, axis=1)[:, :_NEIGHBOURS]].sum(axis=1)
-    auc = _auc(votes[is_real], votes[~is_real])
-    passed = auc <= HIGHEST_AUC + 2 * np.sqrt(1 / (6 * count))
-    message = f"Nearest neighbours tell samples from real rows with AUC {auc:.2f}; 0.5 is chance."
+    rng, is_real = np.random.default_rng(0), np.arange(2 * count) >= count
+    x, names = _features(np.concatenate([samples[:count], real[:count]]).astype(float), names)
+    kinds = np.unique(np.nan_to_num(x), axis=0, return_inverse=True)[1].ravel()
+    half = (rng.random(kinds.max() + 1) < 0.5)[kinds]  # Equal rows stay together.
+    if len({*zip(half.tolist(), is_real.tolist(), strict=True)}) < 4:
+        half = np.arange(2 * count) % 2 == 0
+    scores = np.empty(len(x))
+    with threadpool_limits(1, "openmp"):  # OpenMP's threads do not survive a fork.
+        for held in (half, ~half):
+            trees = HistGradientBoostingClassifier(learning_rate=0.25, max_iter=30, max_depth=4)
+            known = ~np.isnan(x[~held]).all(0)
+            trees.fit(np.where(known, x, 0)[~held], is_real[~held])
+            scores[held] = trees.decision_function(x[held])
+
+        def lost(at: int) -> float:
+            moved = x[held].copy()
+            moved[:, at] = rng.permutation(moved[:, at])
+            errors = np.abs(trees.predict_proba(moved)[:, 1] - is_real[held])
+            return float(errors.mean() - np.abs(expit(scores[held]) - is_real[held]).mean())
+
+        auc = _auc(scores[is_real], scores[~is_real])
+        passed = auc <= HIGHEST_AUC + 2 * np.sqrt(1 / (6 * count))
+        losses = np.array([lost(at) for at in range(len(names))] if auc > _TELLING_AUC else [])
+    message = f"Boosted trees tell samples from real rows with AUC {auc:.2f}; 0.5 is chance."
+    if len(losses) and losses.max() > 0:
+        worst = [names[at] for at in np.argsort(-losses)[:3] if losses[at] >= losses.max() / 4]
+        message += f" They go by {', '.join(worst)}."
     if not passed:
         message += " That is easy: train longer, or try a larger `latent` or a lower `beta`."
     return Check(name, passed, message, auc, decisive)
+
+
+def _features(x: np.ndarray, names: Sequence[str]) -> tuple[np.ndarray, list[str]]:
+    if x.shape[1] > _MOST_FEATURES:
+        centred = np.nan_to_num(x) - np.nan_to_num(x).mean(0)
+        sizes, axes = np.linalg.eigh(centred @ centred.T)
+        return (axes * sizes.clip(0) ** 0.5)[:, -32:], []
+    related = np.triu(pd.DataFrame(x[len(x) // 2 :]).corr().fillna(0).to_numpy(), 1)
+    closest = np.argsort(-related, axis=None)[: min(_MOST_PAIRS, (related > 0.7).sum())]
+    first, second = np.unravel_index(closest, related.shape)
+    names = [repr(name) for name in names]
+    names += [f"{names[a]} − {names[b]}" for a, b in zip(first, second, strict=True) if names]
+    return np.hstack([x, x[:, first] - x[:, second]]), names

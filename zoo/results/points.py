@@ -10,6 +10,7 @@ from zoo.diagnostics import Check, generative
 from zoo.io.record import Record
 from zoo.predictive.held_out import predicts, shuffled
 from zoo.predictive.posterior import even_normals, generate
+from zoo.preparation.encoding import scales
 from zoo.runtime.isolation import isolated
 
 _SAMPLES, _MOST_ROWS, _MOST_CELLS = 500, 10_000, 1 << 23
@@ -77,9 +78,11 @@ def sample_checks(record: Record, data: Batch) -> list[Check]:
     drawn = generate(record.members, rows, 0, layout.is_noisy())
     if isinstance(codec, Table):
         drawn = torch.as_tensor(codec.encode(codec.decode(drawn.clamp(-1e6, 1e6), sample=True)))
-    samples = _modelled(record, drawn.masked_fill(rows.y.isnan(), torch.nan))
-    real = _modelled(record, data.y)
+    drawn = drawn.masked_fill(rows.y.isnan(), torch.nan)
+    names = codec.modelled.names if isinstance(codec, Table) else []
+    cells = (own.double().numpy() * scales(codec) for own in (drawn, data.y))
+    samples, real = _modelled(record, drawn), _modelled(record, data.y)
     return [
         generative.copying(samples, real, layout.is_noisy()),
-        generative.realism(samples, real, decisive=layout.image is None),
+        generative.realism(*cells, names=names, decisive=layout.image is None),
     ]

@@ -43,8 +43,10 @@ def groups_of(member: Member) -> list[Group]:
     defaults, sites = member.model.defaults(), member.model.sites.shapes
     found = {id(own): name for name in sites if (own := member.shared.location(name)) is not None}
     groups: list[Group] = []
+    points = {id(own): name for name, own in member.model.named_parameters()}
+    named = found | {key: name for key, name in points.items() if name in defaults.muon}
     for parameter in member.parameters():
-        site = found.get(id(parameter))
+        site = named.get(id(parameter))
         factor = defaults.rate_factors.get(site, 1.0) if found else 1.0
         group = Group(
             parameter.numel(), factor, (*parameter.shape,) if site in defaults.muon else ()

@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import chain
 from typing import Any, Literal
 
 import numpy as np
@@ -173,7 +174,15 @@ class Table:
         self, encoded: np.ndarray, sample: bool = False, given: np.ndarray | None = None
     ) -> np.ndarray:
         """Encoded rows as `values`. Any rules make them agree with the cells that are `given`."""
-        return encoded * self._field("scale") + self._field("shift")
+        shift, scale = self._field("shift"), self._field("scale")
+        found = values = encoded * scale + shift
+        if sample:  # A heap comes back exactly, as the shortest number with the same encoding.
+            rounded = (values.round(digits) for digits in range(9, -1, -1))
+            with np.errstate(over="ignore", invalid="ignore"):
+                for near in chain(rounded, [self._field("low"), self._field("high")]):
+                    same = ((near - shift) / scale).astype(np.float32) == encoded
+                    found = np.where(same, near, found)
+        return found
 
     def decode(
         self,

@@ -10,14 +10,16 @@ from zoo.data.rules.rule import Rule
 
 EVIDENCE = 15
 """The rows that would break a rule if its columns were independent. Luck has a chance of e⁻¹⁵."""
-_SEARCHED_ROWS, _TIGHT, _LEAST_GAIN = 2000, 0.5, 0.95
+_SEARCHED_ROWS, _MOST_LEVELS, _TIGHT, _LEAST_GAIN = 2000, 2000, 0.5, 0.95
 
 
 def find(rows: np.ndarray, columns: Sequence[Column], reshape: bool) -> tuple[Rule, ...]:
     """Sums and orders come after those of their parts. None is `tight` unless we may `reshape`."""
     rows = pd.DataFrame(rows).drop_duplicates().to_numpy()
-    found = list(_labels(rows, columns))
-    found += [own._replace(tight=own.tight and reshape) for own in _linear(rows, columns)]
+    found = [own._replace(tight=own.tight and reshape) for own in _linear(rows, columns)]
+    computed = {rule.at for rule in found if rule.tight or rule.kind == "sum"}
+    for parent in sorted({*range(len(columns))} - computed):
+        found += _determined(rows, parent, bool(columns[parent].classes))
     for at, column in enumerate(columns):
         found += [] if column.classes else _of_column(rows[:, at], at, column)
     return tuple(found)
@@ -42,19 +44,21 @@ def _of_column(cells: np.ndarray, at: int, column: Column) -> Iterator[Rule]:
             yield Rule("grid", at, (), (int(step) / units,))
 
 
-def _labels(rows: np.ndarray, columns: Sequence[Column]) -> Iterator[Rule]:
-    for parent in (at for at, column in enumerate(columns) if column.classes):
-        labelled, size = rows[~np.isnan(rows[:, parent])], len(columns[parent].classes)
-        codes, table = labelled[:, parent].astype(int), np.full((size, len(columns)), np.nan)
-        np.fmax.at(table, codes, labelled)
-        for at in np.flatnonzero(~(labelled < table[codes]).any(0)).tolist():
-            cells = labelled[~np.isnan(labelled[:, at]), at]
-            shares = np.unique(cells, return_counts=True)[1] / max(len(cells), 1)
-            repeats = len(cells) - np.isfinite(table[:, at]).sum()
-            if at != parent and repeats * (1 - shares @ shares) >= EVIDENCE:
-                values = tuple(None if np.isnan(own) else own for own in table[:, at].tolist())
-                counts = tuple(np.bincount(codes, minlength=size).tolist())
-                yield Rule("label", at, (parent,), values, counts)
+def _determined(rows: np.ndarray, parent: int, labels: bool) -> Iterator[Rule]:
+    """A number whose values repeat, such as a date or a postcode, serves as a label too."""
+    rows = rows[~np.isnan(rows[:, parent])]
+    levels, codes, counts = np.unique(rows[:, parent], return_inverse=True, return_counts=True)
+    if not labels and len(levels) > min(_MOST_LEVELS, len(rows) / 4):
+        return
+    table = np.full((len(levels), rows.shape[1]), np.nan)
+    np.fmax.at(table, codes, rows)
+    for at in np.flatnonzero(~(rows < table[codes]).any(0)).tolist():
+        cells = rows[~np.isnan(rows[:, at]), at]
+        shares = np.unique(cells, return_counts=True)[1] / max(len(cells), 1)
+        repeats = len(cells) - np.isfinite(table[:, at]).sum()
+        if at != parent and repeats * (1 - shares @ shares) >= EVIDENCE:
+            values = tuple(None if np.isnan(own) else own for own in table[:, at].tolist())
+            yield Rule("label", at, (parent,), values, (*levels.tolist(),), (*counts.tolist(),))
 
 
 def _linear(rows: np.ndarray, columns: Sequence[Column]) -> list[Rule]:

@@ -24,6 +24,7 @@ class Keeper:
         self._rules, self._rows, self._free = rules, rows, free
         self._origin = np.array([column.low for column in columns])
         self._pushed = np.zeros_like(free)
+        self._labelled = [bool(column.classes) for column in columns]
         numbers = np.array([column.kind == "number" for column in columns])
         self._of = {
             "least": np.where(numbers & (self._origin >= 0), 0, -np.inf),
@@ -82,7 +83,7 @@ class Keeper:
     def _keep_labels(self, chance: np.ndarray) -> None:
         """Given labels settle first, and then those with the most classes."""
         rules, rows, free = [r for r in self._rules if r.kind == "label"], self._rows, self._free
-        parents = {rule.parts[0]: np.array(rule.counts) for rule in rules}
+        parents = {rule.parts[0]: (np.array(rule.levels), rule.counts) for rule in rules}
 
         def spread(own: Sequence[Rule]) -> None:
             for rule in own:
@@ -91,13 +92,18 @@ class Keeper:
                 rows[where, rule.at], free[where, rule.at] = implied[where], False
 
         spread(rules)
-        for parent in sorted(parents, key=lambda at: -len(parents[at])):
-            own = [rule for rule in rules if rule.parts[0] == parent]
+        for parent, (levels, counts) in sorted(parents.items(), key=lambda own: -len(own[1][0])):
+            own, cells = [rule for rule in rules if rule.parts[0] == parent], rows[:, parent]
+            open_ = free[:, parent] & ~np.isnan(cells)
+            cells[open_] = levels[np.searchsorted((levels[1:] + levels[:-1]) / 2, cells[open_])]
             clash = np.any([rule.broken(rows) & ~free[:, rule.at] for rule in own], 0)
-            for row in np.flatnonzero(clash & free[:, parent]):
+            for row in np.flatnonzero(clash & open_):
                 settled = (rule for rule in own if not free[row, rule.at])
                 fits = np.all([rule.numbers == rows[row, rule.at] for rule in settled], 0)
-                if (below := (parents[parent] * fits).cumsum())[-1]:
-                    rows[row, parent] = np.searchsorted(below, chance[row] * below[-1], "right")
+                if fits.any() and self._labelled[parent]:
+                    below = (counts * fits).cumsum()
+                    cells[row] = levels[np.searchsorted(below, chance[row] * below[-1], "right")]
+                elif fits.any():
+                    cells[row] = levels[fits][np.abs(levels[fits] - cells[row]).argmin()]
             free[:, parent] = False
             spread(own)

@@ -14,7 +14,7 @@ class Rule(NamedTuple):
     | kind | It says | `values` |
     | sum | at = Σ parts | the tolerance |
     | order | at ≥ Σ parts | the tolerance |
-    | label | The one part's label determines it | its value for each label, or None |
+    | label | The one part's value determines it | its value at each of `levels`, or None |
     | least, most | It has a bound | the bound |
     | grid | It moves in steps from its lowest value | the step |
     """
@@ -23,8 +23,9 @@ class Rule(NamedTuple):
     at: int
     parts: tuple[int, ...]
     values: tuple[float | None, ...]
+    levels: tuple[float, ...] = ()
     counts: tuple[int, ...] = ()
-    """The training rows with each label."""
+    """The training rows at each level."""
     tight: bool = False
     """Whether the model learns the remainder, at − Σ parts, in place of the column."""
 
@@ -37,8 +38,9 @@ class Rule(NamedTuple):
 
     def implied(self, rows: np.ndarray) -> np.ndarray:
         """What each row's label makes the column, or NaN."""
-        codes = np.nan_to_num(rows[:, self.parts[0]], nan=-1).astype(int)
-        return np.append(self.numbers, np.nan)[codes]
+        cells, levels = rows[:, self.parts[0]], np.array(self.levels)
+        at = np.searchsorted(levels, cells).clip(max=len(levels) - 1)
+        return np.where(levels[at] == cells, self.numbers[at], np.nan)
 
     def broken(self, rows: np.ndarray) -> np.ndarray:
         """A gap breaks nothing, and nor does a value that is finer than a grid."""

@@ -98,7 +98,7 @@ class RuledTable(Table):
     def in_units(
         self, encoded: np.ndarray, sample: bool = False, given: np.ndarray | None = None
     ) -> np.ndarray:
-        variables = self.modelled.in_units(encoded).reshape(-1, len(self.variables))
+        variables = self.modelled.in_units(encoded, sample).reshape(-1, len(self.variables))
         rows, phases = variables[:, : len(self.columns)].copy(), variables[:, len(self.columns) :]
         for (at, period), phase in zip(self.phases, phases.T, strict=True):
             rows[:, at] = self._in_phase(rows[:, at], self.columns[at], period, phase)

@@ -16,7 +16,7 @@ from zoo.models.families import CLASSES
 from zoo.models.networks import Dense, Network
 from zoo.models.recipe import NetworkRecipe
 from zoo.models.vae.latent_space import LatentSpace
-from zoo.models.vae.program import VAEModel
+from zoo.models.vae.program import MANY_ROWS, VAEModel
 from zoo.options import is_positive, require, require_flag, require_one_of
 
 
@@ -95,8 +95,9 @@ class VAE(NetworkRecipe):
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         columns, image, linear = len(layout.families), layout.image, self.hidden == ()
         convolutional = self._convolves(bool(image), usually=columns > 1024 and not compact)
-        width = 400 if columns > 200 else 64
-        plain = linear or bool(image) or bool(self.free_bits) or bool(self.modules())
+        many = layout.inputs is None and not image and layout.rows >= MANY_ROWS
+        width = 400 if columns > 200 else 128 if many else 64
+        plain = many or linear or bool(image) or bool(self.free_bits) or bool(self.modules())
         varying = not linear and self.decoder is None and layout.inputs is None
         chosen: dict[str, Any] = {
             "latent": 32 if columns > 200 else min(8, columns + 1),
