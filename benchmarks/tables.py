@@ -130,7 +130,7 @@ def sampling(folder: Path, name: str, side: str) -> dict[str, Any]:
 
 
 def imputing(folder: Path, name: str, side: str) -> dict[str, Any]:
-    """The error is the mean over columns of the RMSE in deviations, or the share of wrong labels."""
+    """The error is a mean over columns: the RMSE in deviations, or the share of wrong labels."""
     from miceforest import ImputationKernel
 
     truth, found = load(folder, name)[0], {}

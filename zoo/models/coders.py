@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from zoo.errors import DataError
-from zoo.models.networks import ACTIVATIONS, perceptron
+from zoo.models.networks import ACTIVATIONS, added, perceptron
 
 Shape = tuple[int, ...]
 
@@ -24,6 +24,23 @@ class DenseEncoder(nn.Module):
 
     def forward(self, features: Tensor, x: Tensor) -> Tensor:
         return self.layers(torch.cat([features, x], 1) if x.shape[1] else features)
+
+
+class ResidualEncoder(nn.Module):
+    """The mirror of `networks.Residual`. It starts with narrow Normals near zero."""
+
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        super().__init__()
+        self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes[:-1]))
+        self.last, self.direct = nn.Linear(*sizes[-2:]), nn.Linear(sizes[0], sizes[-1], bias=False)
+        self.activation = ACTIVATIONS[activation]()
+        self.last.weight.data *= 0.2
+        self.direct.weight.data *= 0.2
+        self.last.bias.data[sizes[-1] // 2 :] = -1
+
+    def forward(self, features: Tensor, x: Tensor) -> Tensor:
+        rows = torch.cat([features, x], 1) if x.shape[1] else features
+        return self.last(added(self.hidden, self.activation, rows)) + self.direct(rows)
 
 
 def _pyramid(image: Shape) -> tuple[list[int], Shape]:

@@ -1,6 +1,6 @@
 """Networks as functions of weights that someone else has sampled."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import pairwise
 
@@ -76,6 +76,36 @@ class Dense(Network):
             x = self.activation(x) if i else x
             x = guides.linear(x, weights[f"layer{i}.weight"], weights[f"layer{i}.bias"])
         return x
+
+
+class Residual(Dense):
+    """A perceptron beside a linear path, `direct.weight`. A layer of even width adds to its input.
+
+    Sharp dependence is mostly linear, and a plain perceptron takes long to learn that exactly.
+    """
+
+    def __init__(self, sizes: Sequence[int], activation: str) -> None:
+        super().__init__(sizes, activation)
+        shape = sizes[-1], sizes[0]
+        start = partial(_random, shape, 0.1 / sizes[0] ** 0.5)
+        self.sites.append(Weight("direct.weight", shape, start, sizes[0], 1, True))
+
+    def forward(self, weights: Weights, x: Tensor) -> Tensor:
+        *hidden, last = (
+            partial(
+                guides.linear, weight=weights[f"layer{i}.weight"], bias=weights[f"layer{i}.bias"]
+            )
+            for i in range(self.depth)
+        )
+        return last(added(hidden, self.activation, x)) + guides.linear(x, weights["direct.weight"])
+
+
+def added(layers: Iterable[Callable[[Tensor], Tensor]], activation: nn.Module, x: Tensor) -> Tensor:
+    """Through hidden layers, of which each after the first adds to its input if that is as wide."""
+    for i, layer in enumerate(layers):
+        out = activation(layer(x))
+        x = out + x if i and out.shape == x.shape else out
+    return x
 
 
 class Binned(Dense):

@@ -12,10 +12,9 @@ from pyro.nn import pyro_method
 from torch import Tensor, nn
 
 from zoo.contracts import OUTCOME, Batch, Layout, TrainingDefaults
-from zoo.models.coders import DenseEncoder
 from zoo.models.likelihood import Likelihood
 from zoo.models.network_program import NetworkProgram
-from zoo.models.networks import Dense, Network
+from zoo.models.networks import Network, Residual
 from zoo.models.priors import Priors
 from zoo.models.program import LatentProgram, shortcut
 from zoo.models.vae.latent_space import LatentSpace
@@ -72,13 +71,17 @@ class VAEModel(NetworkProgram, LatentProgram):
 
     def defaults(self) -> TrainingDefaults:
         rows, usual = self.layout.rows, super().defaults()
+        if isinstance(self.network, Residual):
+            depth = range(self.network.depth - 1)
+            hidden = [f"{name}{i}.weight" for name in ("layer", "encoder.hidden.") for i in depth]
+            factors = {None: 1 if self.layout.image else 2} | dict.fromkeys(hidden, 3)
+            usual = replace(usual, lr=2 * usual.lr, muon=tuple(hidden), rate_factors=factors)
         if self.layout.image is None and self.likelihood.columns <= 200:
             batch = 64 if self.importance_samples > 1 else 128
-            if self.layout.inputs is None and (hidden := self._hidden_layers()):
-                usual = replace(usual, muon=hidden, rate_factors=dict.fromkeys([None, *hidden], 4))
-                if rows >= MANY_ROWS:
-                    usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
-                    return replace(usual, stage=min(max(rows // 8, 500), 2000))
+            if usual.muon and rows >= MANY_ROWS:
+                usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
+                return replace(usual, stage=min(max(rows // 8, 500), 2000))
+            if usual.muon:
                 usual = replace(usual, batch_size=min(rows, batch), kl_weights=(0.05, 0.25, 1.0))
                 return replace(usual, stage=300, doublings=2)
             stage = min(max(50 * rows // batch, 2000), 5000)
@@ -87,13 +90,6 @@ class VAEModel(NetworkProgram, LatentProgram):
         many, stage = rows > 10_000, min(max(15 * rows // 128, 600), 4000)
         weights = (0.03,) if many else (0.03, 0.2, 1.0)
         return replace(usual, stage=stage, doublings=2 if many else 3, kl_weights=weights)
-
-    def _hidden_layers(self) -> tuple[str, ...]:
-        """The weights of the zoo's own dense layers, but for each network's last."""
-        if not (isinstance(self.network, Dense) and isinstance(self.encoder, DenseEncoder)):
-            return ()
-        encoder = [f"encoder.{k}" for k, own in self.encoder.named_parameters() if own.dim() == 2]
-        return (*(f"layer{i}.weight" for i in range(self.network.depth - 1)), *encoder[:-1])
 
     def augment(self, rows: Batch) -> Batch:
         """Draw binary pixels afresh from their grey levels."""

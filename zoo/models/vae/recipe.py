@@ -13,7 +13,7 @@ from zoo.errors import DataError
 from zoo.models import coders
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.families import CLASSES
-from zoo.models.networks import Dense, Network
+from zoo.models.networks import Dense, Network, Residual
 from zoo.models.recipe import NetworkRecipe
 from zoo.models.vae.latent_space import LatentSpace
 from zoo.models.vae.program import MANY_ROWS, VAEModel
@@ -31,6 +31,7 @@ class VAE(NetworkRecipe):
     latent_prior: "normal", or "mixture" for a learned mixture of Normals.
     flow: how many inverse autoregressive steps follow the encoder's Normal.
     hidden: the encoder's dense layers, which the decoder mirrors; `()` is probabilistic PCA.
+    residual: whether a linear path runs beside those layers, as it does unless they are given.
     convolutional: whether images pass through convolutions as well.
     encoder, decoder: your own modules, which are copied and never changed. The encoder gives a
         mean and a log variance.
@@ -52,6 +53,7 @@ class VAE(NetworkRecipe):
     importance_samples: int | str = "auto"
     free_bits: float = 0.0
     rules: bool = True
+    residual: bool | str = "auto"
 
     is_latent: ClassVar[bool] = True
 
@@ -79,6 +81,7 @@ class VAE(NetworkRecipe):
             raise DataError("free_bits applies to the ELBO. Leave it or importance_samples out.")
         self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
         self._set(rules=require_flag("rules", self.rules))
+        self._set(residual=require_flag("residual", self.residual, "auto"))
         self._set(importance_samples=samples if samples == "auto" else int(samples))
 
     @property
@@ -99,8 +102,17 @@ class VAE(NetworkRecipe):
         width = 400 if columns > 200 else 128 if many else 64
         plain = many or linear or bool(image) or bool(self.free_bits) or bool(self.modules())
         varying = not linear and self.decoder is None and layout.inputs is None
+        dense = not (linear or convolutional or self.modules())
+        if self.residual is True and not dense:
+            raise DataError("residual=True needs the zoo's own dense layers. Leave it out.")
+        usual = dense and self.hidden == "auto" and not compact
         chosen: dict[str, Any] = {
-            "latent": 32 if columns > 200 else min(8, columns + 1),
+            "residual": usual and (layout.inputs is None or bool(image)),
+            "latent": 32
+            if columns > 200
+            else min(16, 2 * columns)
+            if many
+            else min(8, columns + 1),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
@@ -150,7 +162,8 @@ class VAE(NetworkRecipe):
         if self.convolutional and layout.image:
             planes = 1 + layout.gaps
             return coders.ConvolutionalEncoder(layout.image, planes, given, sizes, self.activation)
-        return coders.DenseEncoder([features[1] + given, *sizes], self.activation)
+        dense = coders.ResidualEncoder if self.residual is True else coders.DenseEncoder
+        return dense([features[1] + given, *sizes], self.activation)
 
     def _decoder(self, layout: Layout, width: int, sizes: Sequence[int]) -> Network:
         module, example = self.decoder, torch.zeros(2, sizes[0])
@@ -167,5 +180,5 @@ class VAE(NetworkRecipe):
             each = width // len(layout.families)
             module = coders.ConvolutionalDecoder(layout.image, each, sizes, self.activation)
         else:
-            return Dense([*sizes, width], self.activation)
+            return (Residual if self.residual is True else Dense)([*sizes, width], self.activation)
         return Adopted(module, example, None, False)
