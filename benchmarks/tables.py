@@ -34,7 +34,7 @@ def load(folder: Path, name: str) -> tuple[pd.DataFrame, pd.DataFrame, str]:
         rides = rides.sample(frac=1, random_state=0, ignore_index=True)
         train, test, target = rides[:3000], rides[3000:6000], "tip"
     flags = dict.fromkeys(train.select_dtypes(bool), str)
-    return train.astype(flags), test.astype(flags), target
+    return train.astype(flags).reset_index(drop=True), test.astype(flags), target
 
 
 def plain(frame: pd.DataFrame) -> pd.DataFrame:
@@ -70,6 +70,8 @@ def arf(train: pd.DataFrame, n: int) -> pd.DataFrame:
         verbose=False,
     )
     model.forde()
+    # It looks these up by position as well as by name, which pandas 3 no longer allows.
+    model.factor_cols = pd.concat([model.factor_cols, model.factor_cols.reset_index(drop=True)])
     drawn = model.forge(n)
     for name in train.columns.difference(labels):
         seen = np.unique(train[name])

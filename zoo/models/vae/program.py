@@ -80,7 +80,7 @@ class VAEModel(NetworkProgram, LatentProgram):
             batch = 64 if self.importance_samples > 1 else 128
             if usual.muon and rows >= MANY_ROWS:
                 usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
-                return replace(usual, stage=min(max(rows // 8, 500), 2000))
+                return replace(usual, stage=min(max(rows // 4, 600), 2500))
             if usual.muon:
                 usual = replace(usual, batch_size=min(rows, batch), kl_weights=(0.05, 0.25, 1.0))
                 return replace(usual, stage=300, doublings=2)
