@@ -39,6 +39,24 @@ def animals(rows=300, seed=0):
     )
 
 
+def rides(rows=300, seed=0):
+    """Weekday mornings' trips, with an order, a sum, a label that decides another, and gaps."""
+    rng = np.random.default_rng(seed)
+    town, card, seconds = (
+        rng.integers(6, size=rows),
+        rng.random(rows) < 0.6,
+        rng.gamma(3, 300, rows),
+    )
+    start = pd.bdate_range("2024-01-01", periods=80)[rng.integers(80, size=rows)]
+    start += pd.to_timedelta(rng.normal(8 * 3600, 1800, rows).round(), "s")
+    fare, tip = 2.5 + (seconds / 50).round() / 2, (card * rng.gamma(2, 1, rows)).round(2)
+    table = {"start": start, "end": start + pd.to_timedelta(seconds.round(), "s")}
+    table |= {"fare": fare, "tip": tip, "total": (fare + tip).round(2)}
+    table |= {"town": np.array([*"abcdef"])[town], "country": np.array([*"XXYYZZ"])[town]}
+    table |= {"paid": np.where(card, "card", "cash")}
+    return pd.DataFrame(table | {"stars": np.where(card, rng.normal(4, 0.3, rows), np.nan)})
+
+
 def bars(rows=200, seed=0):
     """Binary 8×8 images of one bar, and whether it is upright."""
     rng = np.random.default_rng(seed)

@@ -6,29 +6,59 @@ from functools import partial
 from pathlib import Path
 
 import jupytext
+import numpy as np
 import pytest
+from PIL import Image
 
 import zoo
+from tests.problems import animals, bars
 
 ROOT = Path(__file__).parents[1]
 TUTORIALS = sorted((ROOT / "tutorials").glob("[0-9]*.py"))
+OWN_DATA = {
+    "01": "FILE, TARGET = 'own.csv', 'kind'",
+    "03": "DATA, TARGET, GUIDES = zoo.read('own.csv'), 'length', ['map']",
+    "04": "IMAGES, LABELS = zoo.read('own').images, zoo.read('own').labels\n"
+    "TABLE, LABEL, NUMBER = zoo.read('own.csv'), 'kind', 'length'",
+}
 
 pytestmark = pytest.mark.slow
 
 
-@pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda path: path.stem)
-def test_tutorial_is_a_notebook_and_runs_as_a_script(tutorial, tmp_path):
-    assert {cell.cell_type for cell in jupytext.read(tutorial).cells} == {"markdown", "code"}
+def assert_runs(script, folder):
     run = subprocess.run(
-        [sys.executable, "-W", "error", tutorial],
-        cwd=tmp_path,
+        [sys.executable, "-W", "error", script],
+        cwd=folder,
         env=os.environ | {"ZOO_TINY": "1", "MPLBACKEND": "Agg"},
         capture_output=True,
         text=True,
     )
     assert run.returncode == 0, run.stderr
     assert "Diagnosis:" in run.stdout
-    assert list(tmp_path.glob("*.png"))
+    assert list(folder.glob("*.png"))
+
+
+@pytest.mark.parametrize("tutorial", TUTORIALS, ids=lambda path: path.stem)
+def test_tutorial_is_a_notebook_and_runs_as_a_script(tutorial, tmp_path):
+    assert {cell.cell_type for cell in jupytext.read(tutorial).cells} == {"markdown", "code"}
+    assert_runs(tutorial, tmp_path)
+
+
+@pytest.mark.parametrize("number", OWN_DATA)
+def test_tutorial_runs_on_the_readers_own_data(number, tmp_path):
+    """The reader's choices follow the first cell of code."""
+    (tutorial,) = (path for path in TUTORIALS if path.name.startswith(number))
+    first, *rest = (c.source for c in jupytext.read(tutorial).cells if c.cell_type == "code")
+    table, (images, labels) = animals(120), bars(90)
+    table.assign(width=table["width"].mask(table.index % 9 == 0)).to_csv(
+        tmp_path / "own.csv", index=False
+    )
+    for at, (image, label) in enumerate(zip(images, labels, strict=True)):
+        (folder := tmp_path / "own" / label).mkdir(parents=True, exist_ok=True)
+        colour = np.stack([image, image // 2, 255 - image], -1)
+        Image.fromarray(colour).resize((12, 10)).save(folder / f"{at}.png")
+    (script := tmp_path / "own.py").write_text("\n".join([first, OWN_DATA[number], *rest]), "utf-8")
+    assert_runs(script, tmp_path)
 
 
 @pytest.mark.parametrize("page", ["README.md", "docs/rows.md"])

@@ -15,7 +15,7 @@ import zoo
 
 MODEL = zoo.BNN(hidden=(10,), activation="tanh", prior_scale=2, noise=0.1)
 GUIDES = ["map", "dropout", "mean-field", "full-rank", "laplace-approximation", "nuts"]
-DATA = zoo.datasets.diabetes()
+DATA, TARGET = zoo.datasets.diabetes(), "progression"
 TINY = bool(os.environ.get("ZOO_TINY"))
 PLAIN = {"steps": 30 if TINY else 3000, "kl_weight": 1, "members": 1, "validation": 0}
 
@@ -30,9 +30,9 @@ PLAIN = {"steps": 30 if TINY else 3000, "kl_weight": 1, "members": 1, "validatio
 weights = {}
 for prior in ["normal", "laplace"]:
     linear = zoo.BNN(hidden=(), prior=prior, prior_scale=0.15)
-    fit = zoo.fit(linear, "map", DATA, target="progression", types={"sex": "number"}, **PLAIN)
-    weights[prior] = fit.posterior(1)["layer0.weight"].ravel()
-ax = pd.DataFrame(weights, DATA.columns[:-1]).plot.bar(ylabel="standardised weight", rot=0)
+    fit = zoo.fit(linear, "map", DATA, target=TARGET, **PLAIN)
+    weights[prior] = (fit.summary()["mean"] * DATA.std(numeric_only=True)).drop(TARGET).dropna()
+ax = pd.DataFrame(weights).plot.bar(ylabel="effect of one standard deviation", rot=0)
 ax.figure.savefig("03_priors.png")
 
 # %% [markdown]

@@ -14,15 +14,16 @@ import zoo
 
 MODEL = zoo.VAE()  # try latent=2, flow=2 or beta=4
 GUIDE = "mean-field"  # "map" is the classic VAE
-IMAGES, LABELS = zoo.datasets.digits()  # (rows, height, width), or a folder of your own
-TABLE = zoo.datasets.wine()
+IMAGES, LABELS = zoo.datasets.digits()  # or the .images and .labels of zoo.read("your folder")
+TABLE, LABEL, NUMBER = zoo.datasets.wine(), "cultivar", "flavanoids"  # and two of its columns
 STEPS = 30 if os.environ.get("ZOO_TINY") else None
 
 # %% [markdown]
 # ## Generate
 
 # %%
-train, test = IMAGES[20:], IMAGES[:20]
+order = np.random.default_rng(0).permutation(len(IMAGES))
+train, labels, test = IMAGES[order[10:]], LABELS[order[10:]], IMAGES[order[:10]]
 vae = zoo.fit(MODEL, GUIDE, train, steps=STEPS)
 print(vae.diagnose())
 figure = vae.plot()
@@ -37,19 +38,19 @@ figure
 # inputs and images as the outcome, a VAE writes the digit that you ask for.
 
 # %%
-halves = test[:10].copy()
-halves[:, 4:] = np.nan
-to_order = zoo.fit(MODEL, GUIDE, LABELS[20:], train, steps=STEPS)
+halves = test.astype(float)
+halves[:, halves.shape[1] // 2 :] = np.nan
+to_order = zoo.fit(MODEL, GUIDE, labels, train, steps=STEPS)
 rows = {
-    "from 0 to 1": vae.interpolate(test[0], test[1], 10),
+    "from one to another": vae.interpolate(test[0], test[1], 10),
     "top halves": halves,
     "imputed": vae.impute(halves),
-    "ten ends to the 3": vae.generate(10, given=halves[3], seed=0),
-    "asked for 0 to 9": to_order.generate(10, given=np.arange(10), seed=0),
+    "ten ends to the first": vae.generate(10, given=halves[:1], seed=0),
+    "each class in turn": to_order.generate(10, given=np.resize(np.unique(labels), 10), seed=0),
 }
 figure, axes = plt.subplots(len(rows), figsize=(7, 5), layout="constrained")
 for ax, (title, images) in zip(axes, rows.items(), strict=True):
-    ax.imshow(np.hstack(images), cmap="gray", vmin=0, vmax=1)
+    ax.imshow(np.hstack(images) / max(IMAGES.max(), 1), cmap="gray", vmin=0, vmax=1)
     ax.set_title(title, size=10)
     ax.set_axis_off()
 figure.savefig("04_paths.png")
@@ -57,13 +58,14 @@ figure.savefig("04_paths.png")
 # %% [markdown]
 # ## A table
 #
-# Each column gets a likelihood that suits it, and samples keep their names and types. `given`
-# fixes some columns, and the others follow.
+# Each column gets a likelihood that suits it, and samples keep their names and types. They also
+# keep the rules that hold in every training row. `given` fixes some columns, and the others follow.
 
 # %%
 unseen = TABLE.sample(30, random_state=0)
 wines = zoo.fit(MODEL, GUIDE, TABLE.drop(unseen.index), steps=STEPS)
-print(wines.generate(5, given={"cultivar": "C"}, seed=0))
+print(wines.settings["rules"])
+print(wines.generate(5, given={LABEL: TABLE[LABEL].mode()[0]}, seed=0))
 figure = wines.plot()
 figure.savefig("04_wines.png")
 figure
@@ -72,11 +74,11 @@ figure
 # ## Fill gaps, with error bars
 
 # %%
-holed = unseen.assign(flavanoids=np.nan)
-draws = np.array([copy["flavanoids"] for copy in wines.impute(holed, draws=100)])
+holed = unseen.assign(**{NUMBER: np.nan})
+draws = np.array([copy[NUMBER] for copy in wines.impute(holed, draws=100)])
 low, high = np.quantile(draws, [0.05, 0.95], axis=0)
-best = wines.impute(holed)["flavanoids"]
-print(unseen[["flavanoids"]].assign(imputed=best, low=low, high=high).head())
+best = wines.impute(holed)[NUMBER]
+print(unseen[[NUMBER]].assign(imputed=best, low=low, high=high).head())
 
 # %% [markdown]
 # ## Score rows
@@ -85,7 +87,7 @@ print(unseen[["flavanoids"]].assign(imputed=best, low=low, high=high).head())
 # still ordinary, but the rows are not.
 
 # %%
-shuffled = unseen.assign(flavanoids=np.random.default_rng(0).permutation(unseen["flavanoids"]))
+shuffled = unseen.assign(**{NUMBER: np.random.default_rng(0).permutation(unseen[NUMBER])})
 before, after = wines.log_prob(unseen), wines.log_prob(shuffled)
 print(f"Median log density: {np.median(before):.1f} as measured, {np.median(after):.1f} shuffled.")
 print(f"{np.mean(after < before):.0%} of the rows became less likely.")

@@ -155,6 +155,15 @@ def test_copies_and_unlike_samples_are_found():
     assert generative.realism(fresh + 1, train).passed is False
 
 
+def test_realism_finds_a_broken_difference_and_names_its_columns():
+    rng = np.random.default_rng(0)
+    start, other, length = 1000 * rng.random((2, 400)), rng.random((2, 400)), rng.random((2, 400))
+    length[0] = rng.normal(0, 5, 400)
+    samples, real = np.stack([start, start + length, other], -1)
+    check = generative.realism(samples, real, ["start", "end", "other"])
+    assert check.passed is False and "go by 'start' − 'end'." in check.message
+
+
 @pytest.mark.parametrize(("rows", "columns"), [(25, 2), (60, 100), (500, 12)])
 def test_rows_like_the_training_rows_are_not_far(rows, columns):
     def check(rng):

@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import zoo
-from tests.problems import animals, bars, fit
+from tests.problems import animals, bars, fit, rides
 from zoo.models import RECIPES
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -37,6 +37,7 @@ VARIANTS = {
     "roles": (_bnn(gated=True), "auto", "length"),
     "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
+    "vae-rules": (zoo.VAE(latent=2, hidden=(4, 4), residual=True), "auto", None),
     "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
     "bnn-images": (_bnn(convolutional=True), "map", "labels"),
 }
@@ -68,9 +69,12 @@ def make(name, recipe, guide, outcome):
         new = [part.tolist() for part in bars(4, seed=1)[:kept]]
     else:
         roles = {"group": "kind", "exposure": "width"} if name == "roles" else {}
-        result = train(animals(120), target=outcome, **roles)
+        table = rides if name == "vae-rules" else animals
+        result = train(table(120), target=outcome, **roles)
         result = result.calibrate(animals(100, seed=2)) if roles else result
-        new = [animals(8, seed=1).round(2).to_dict("list")]
+        rows = table(8, seed=int(table is animals))
+        dates = dict.fromkeys(rows.select_dtypes("datetime"), str)
+        new = [rows.astype(dates).round(2).to_dict("list")]
     result.save(FOLDER / f"{name}.zoo")
     expected = dict(zip(("rows", "y"), new, strict=False)) | {"answers": answers(result, *new)}
     (FOLDER / f"{name}.json").write_text(json.dumps(expected) + "\n")

@@ -252,7 +252,7 @@ def fit(
     settings |= {role: column.name for role, column in given.schema.roles}
     if "rules" in settings:
         codec = given.schema.outcomes
-        settings["rules"] = codec.listed_rules() if isinstance(codec, Table) else []
+        settings["rules"] = codec.listed_rules() if isinstance(codec, Table) else ()
     record = finishing.record_of(given.schema, spec, given.rows, run, settings, result)
     examine = sequence.examined if given.layout.lengths else examined
     return fit_of(examine(record, result.predictions))

@@ -70,8 +70,8 @@ class Table:
         """The `modelled` variables of some `values`."""
         return rows
 
-    def listed_rules(self) -> list[str]:
-        return []
+    def listed_rules(self) -> tuple[str, ...]:
+        return ()
 
     def check_rules(self, rows: np.ndarray) -> None:
         """Refuse `values` that were given and break a rule."""

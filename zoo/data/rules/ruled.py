@@ -61,8 +61,8 @@ class RuledTable(Table):
     def with_modelled(self, table: Table) -> Table:
         return replace(self, variables=table.columns)
 
-    def listed_rules(self) -> list[str]:
-        return [rule.text(self.columns) for rule in self._rules]
+    def listed_rules(self) -> tuple[str, ...]:
+        return tuple(rule.text(self.columns) for rule in self._rules)
 
     def check_rules(self, rows: np.ndarray) -> None:
         for rule in self._rules:
