@@ -1,4 +1,4 @@
-"""VAEs on images: MNIST's likelihood, Frey faces with half their pixels, and digits to order."""
+"""Images: MNIST's likelihood, Frey faces with half their pixels, digits to order, few labels."""
 
 import argparse
 import time
@@ -87,8 +87,30 @@ def conditional(options: argparse.Namespace) -> None:
     save_grid(options, "conditional", drawn[:100])
 
 
+def few_labels(options: argparse.Namespace) -> None:
+    """Ten labels of each digit, with and without the other 59,900 images."""
+    mnist = np.load(options.data / "images/mnist.npz")
+    images, labels = mnist["x_train"], mnist["y_train"]
+
+    def job(seed: int, unlabelled: bool) -> dict[str, float]:
+        order = np.random.default_rng(seed).permutation(len(labels))
+        known = np.concatenate([order[labels[order] == digit][:10] for digit in range(10)])
+        rows = order if unlabelled else known
+        began = time.process_time()
+        given = np.where(np.isin(rows, known), labels[rows], np.nan)
+        result = fit(zoo.BNN(), "auto", images[rows], given, seed=seed)
+        seconds, scores = time.process_time() - began, result.evaluate(*test)
+        return {"error": 1 - scores["accuracy"], "ece": scores["ece"], "seconds": seconds}
+
+    ledger, test = Ledger(options.out / "few_labels.jsonl"), (mnist["x_test"], mnist["y_test"])
+    for unlabelled in (True, False):
+        for seed in range(3):
+            ledger.once(job, seed=seed, unlabelled=unlabelled)
+    print(ledger.frame().drop(columns="seed").groupby("unlabelled").agg(with_error))
+
+
 def main() -> None:
-    parts = {part.__name__: part for part in (train, score, frey, conditional)}
+    parts = {part.__name__: part for part in (train, score, frey, conditional, few_labels)}
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=parts)
     arguments.add_argument("--run", choices=RUNS, default="classic")

@@ -57,6 +57,15 @@ def rides(rows=300, seed=0):
     return pd.DataFrame(table | {"stars": np.where(card, rng.normal(4, 0.3, rows), np.nan)})
 
 
+def moons(rows=1000, seed=0, labels=20):
+    """Two crescents that interlock. Only the first rows say which they are in."""
+    rng = np.random.default_rng(seed)
+    side, angle = np.resize([-1, 1], rows), rng.uniform(0, np.pi, rows)
+    points = side * np.stack([np.cos(angle) + 0.5, np.sin(angle) - 0.25])
+    table = pd.DataFrame((points + rng.normal(0, 0.05, points.shape)).T, columns=["a", "b"])
+    return table.assign(moon=pd.Series(np.where(side > 0, "upper", "lower")[:labels]))
+
+
 def bars(rows=200, seed=0):
     """Binary 8×8 images of one bar, and whether it is upright."""
     rng = np.random.default_rng(seed)

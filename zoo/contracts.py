@@ -125,6 +125,9 @@ class Layout:
     """The fields of its batches beyond x and y."""
     groups: int = 0
     standardized: bool = False
+    unlabelled: int = 0
+    """The rows without an outcome that shaped a graph of the inputs, with so many `anchors`."""
+    anchors: int = 0
 
     def is_noisy(self, noise: bool | None = None) -> bool:
         """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""

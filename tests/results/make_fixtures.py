@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 
 import zoo
-from tests.problems import animals, bars, fit, rides
+from tests.problems import animals, bars, fit, moons, rides
 from zoo.models import RECIPES
 
 FOLDER = Path(__file__).with_name("fixtures")
@@ -35,6 +35,7 @@ VARIANTS = {
     "gated-classes": (_bnn(gated=True), "auto", "kind"),
     "ordinal": (_bnn(likelihood="ordinal"), "map", "legs"),
     "roles": (_bnn(gated=True), "auto", "length"),
+    "unlabelled": (zoo.BNN(), "auto", "moon"),
     "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
     "vae-rules": (zoo.VAE(latent=2, hidden=(4, 4), residual=True), "auto", None),
@@ -67,6 +68,8 @@ def make(name, recipe, guide, outcome):
         kept = 1 + (outcome == "labels")
         result = train(*bars(120)[:kept])
         new = [part.tolist() for part in bars(4, seed=1)[:kept]]
+    elif name == "unlabelled":
+        result, new = train(moons(), target=outcome), [moons(4, 1).to_dict("list")]
     else:
         roles = {"group": "kind", "exposure": "width"} if name == "roles" else {}
         table = rides if name == "vae-rules" else animals

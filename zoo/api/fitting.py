@@ -21,7 +21,7 @@ from zoo.errors import DataError, notify
 from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
 from zoo.models.recipe import Recipe
 from zoo.options import require, require_flag
-from zoo.preparation import columns, sequences
+from zoo.preparation import columns, sequences, unlabelled
 from zoo.preparation.columns import TrainingData
 from zoo.preparation.encoding import scored_rows, tamed
 from zoo.preparation.stream import Stream
@@ -205,6 +205,8 @@ def fit(
                 given = sequences.describe(model, data, y, **reading)
             elif not roles and (stream := Stream.of(model, data, y, ranks)):
                 given = stream.describe(model, seed, closing, **reading)
+            elif not roles and model.reads_unlabelled:
+                given = unlabelled.describe(model, data, y, **reading)
             else:
                 given = columns.describe(model, data, y, roles, **reading)
             if len(parts := split_tallies(given.rows)) > len(given.rows):
@@ -250,6 +252,7 @@ def fit(
     settings = of_training(spec, run, plan, result)
     settings |= {"standardize": bool(standardize) and not recipe.keeps_units, "seed": seed}
     settings |= {role: column.name for role, column in given.schema.roles}
+    settings |= {"unlabelled": given.layout.unlabelled} if given.graph else {}
     if "rules" in settings:
         codec = given.schema.outcomes
         settings["rules"] = codec.listed_rules() if isinstance(codec, Table) else ()
@@ -299,6 +302,9 @@ def _build(spec: MemberSpec, options: Options, given: TrainingData) -> list[Memb
     if count * sum(p.numel() for p in members[0].parameters()) > MOST_PARAMETERS:
         raise refusal
     members += spec.build(range(1, count))
+    if given.graph is not None:
+        for member in members:
+            member.model.network.graph.load_state_dict(given.graph.state_dict())
     start_from(members, members[0].model.as_rows(given.rows))
     if caveat := members[0].shared.caveat():
         notify(caveat)

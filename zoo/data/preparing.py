@@ -1,6 +1,6 @@
 """From the arguments of a fit to its schema and its training rows."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, get_args
 
@@ -33,6 +33,11 @@ MOST_VALUES = 1 << 32
 """Of the encoded inputs, in which a category takes a value for each class."""
 
 
+def _left_out(rows: Any, total: int) -> None:
+    cure = " The default zoo.BNN() can learn from them too." * (2 * len(rows) >= total)
+    notify(f"Left out {len(rows)} of {total} rows that have no outcome.{cure}")
+
+
 def prepare(
     data: Any,
     y: Any = None,
@@ -44,12 +49,14 @@ def prepare(
     latent: bool = False,
     classes: Classes = None,
     keep: Iterable[str] = (),
+    unlabelled: Callable[[Any, int], None] = _left_out,
 ) -> tuple[Schema, Any, Any]:
     """Describe training data. Returns the schema, and the inputs and outcomes for its codecs.
 
     With no outcome, a `latent` model's outcomes are all of the data and its inputs are None.
     `classes` makes outcomes classes (True) or numbers (False) whatever they look like: all, or
-    each that it names. An input in `keep` is never taken for an identifier.
+    each that it names. An input in `keep` is never taken for an identifier. `unlabelled` gets any
+    rows that have no outcome, and the count of all.
     """
     targets, dropped, declared = several(target), several(drop), checked_kinds(types or {})
     labelled = _labelled(targets, declared, classes)
@@ -104,7 +111,7 @@ def prepare(
                 "Subtract a start date, and predict the number of days since then."
             )
         if not kept.all():
-            notify(f"Left out {(~kept).sum()} of {len(kept)} rows that have no outcome.")
+            unlabelled(x[~kept], len(kept))
             x, out = x[kept], out[kept]
             _check_size(x)
         outcomes = Table(describe_outcomes(out, settled, kinds, classes, standardize))

@@ -12,6 +12,7 @@ from zoo.contracts import Batch, Layout, TrainingDefaults, Weights
 from zoo.errors import DataError
 from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
 from zoo.models.gated import Features, Gated
+from zoo.models.graph import OnGraph
 from zoo.models.network_program import NetworkProgram
 from zoo.models.networks import Binned, Dense, Network, convolutional
 from zoo.models.program import shortcut
@@ -53,6 +54,16 @@ class LinearModel(BNNModel):
         return replace(
             usual, batch_size=rows, lr=0.05, stage=max(500, 20 * self.layout.rows // rows)
         )
+
+
+class GraphModel(BNNModel):
+    """A line in the coordinates of a graph of all the inputs, which suits very few outcomes."""
+
+    network: OnGraph
+
+    def defaults(self) -> TrainingDefaults:
+        usual = replace(super().defaults(), kl_weights=(1.0,), members=1, doublings=1)
+        return replace(usual, batch_size=min(self.layout.rows, 128), lr=0.05, stage=400)
 
 
 class GatedModel(BNNModel):
@@ -188,7 +199,13 @@ class BNN(NetworkRecipe):
     def usual_guide(self, layout: Layout) -> str:
         if self._is_regression(layout):
             return "laplace-approximation"
-        return "dropout" if self._gates(layout) and self.hidden != () else self.guide
+        gated = self._gates(layout) and self.hidden != () and not layout.anchors
+        return "dropout" if gated else self.guide
+
+    @property
+    def reads_unlabelled(self) -> bool:
+        architecture = {self.hidden, self.activation, self.convolutional, self.bins, self.gated}
+        return self.network is None and architecture == {"auto"}
 
     @property
     def shapes_outcomes(self) -> bool:
@@ -200,6 +217,9 @@ class BNN(NetworkRecipe):
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         if self.network is not None:
             return replace(self._settle_on(self.network, layout), gated=False)
+        if layout.anchors:
+            line = replace(self, hidden=(), convolutional=False, bins=0, gated=False)
+            return line._settled(activation="relu", noise="per-column")
         images, gated = self.is_convolutional(layout), self._gates(layout, compact)
         bins = self.bins
         if isinstance(bins, str):
@@ -237,6 +257,9 @@ class BNN(NetworkRecipe):
         likelihood, example = self.likelihood_for(layout), layout.example().x
         hidden: Any = self.hidden
         network: Network
+        if layout.anchors:
+            network = OnGraph(example.shape[1:], layout.anchors, likelihood.width)
+            return GraphModel(layout, self._priors(network, learn_prior), network, likelihood)
         if self.network is not None:
             network = Adopted(self.network, example, self.layers, self.pretrained)
         elif self.is_convolutional(layout):

@@ -97,6 +97,11 @@ class Recipe:
         return False
 
     @property
+    def reads_unlabelled(self) -> bool:
+        """Whether it can learn from rows that have no outcome."""
+        return False
+
+    @property
     def locations(self) -> Any:
         """Rows of inputs, in the user's form, that are an option of the model."""
         return None

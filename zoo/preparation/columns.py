@@ -24,6 +24,7 @@ from zoo.models.adopted import outputs_of
 from zoo.models.families import FAMILIES, family_of
 from zoo.models.families.knots import has_heaps
 from zoo.models.families.warping import looks_normal
+from zoo.models.graph import AnchorGraph
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
 from zoo.preparation.encoding import encode, scales, tamed, with_roles
@@ -40,6 +41,7 @@ class TrainingData(NamedTuple):
     scratch: ScratchFile | None = None
     hashes: tuple[str, ...] = ()
     """Of each rank's scratch file."""
+    graph: AnchorGraph | None = None
 
     def can_hold_out(self, wanted: int, asked: bool) -> int:
         """Held-out rows come from the sample, which must keep some training rows too."""
