@@ -27,13 +27,13 @@ def save_grid(options: argparse.Namespace, name: str, images: np.ndarray) -> Non
 
 
 def train(options: argparse.Namespace) -> None:
-    """Timed, compiling included, so run it alone and with `--threads 2`."""
+    """The processor time includes compiling."""
     images = np.load(options.data / "images/mnist.npz")["x_train"]
 
     def job(run: str) -> dict[str, Any]:
-        began = time.perf_counter()
+        began = time.process_time()
         result = fit(data=images, **RUNS[run])
-        seconds = time.perf_counter() - began
+        seconds = time.process_time() - began
         result.save(options.out / f"mnist_{run}.zoo")
         save_grid(options, f"mnist_{run}", result.generate(100, noise=False, seed=0))
         return {"seconds": seconds, "threads": options.threads, "steps": result.settings["steps"]}
@@ -54,7 +54,9 @@ def score(options: argparse.Namespace) -> None:
     def job(block: int) -> dict[str, float]:
         rows = digits[250 * block : 250 * (block + 1)]
         return {
-            "nll": -result.log_prob(rows, samples=5000 // draws, draws=draws, seed=block).mean()
+            "nll": -result.log_prob(
+                rows, samples=options.samples // draws, draws=draws, seed=block
+            ).mean()
         }
 
     ledger = Ledger(options.out / f"mnist_{options.run}.jsonl")
@@ -115,6 +117,7 @@ def main() -> None:
     arguments.add_argument("part", choices=parts)
     arguments.add_argument("--run", choices=RUNS, default="classic")
     arguments.add_argument("--digits", type=int, default=10_000)
+    arguments.add_argument("--samples", type=int, default=5000)
     options = start(arguments)
     warnings.filterwarnings("ignore", "The images have grey levels", zoo.Notice)
     parts[options.part](options)

@@ -32,7 +32,7 @@ def test_unlabelled_rows_carry_a_few_labels_along_their_shape(learned):
 
 
 def test_a_row_far_from_all_others_gets_no_confident_label(learned):
-    near, far = (learned.predict(NEW.assign(b=NEW["b"] + by)).entropy for by in (0, 5))
+    near, far = (learned.predict(NEW.assign(b=b)).entropy for b in (NEW["b"], 2.0))
     assert near.mean() < 0.4 and far.min() > 0.6
 
 

@@ -21,6 +21,7 @@ from zoo.models.vae.latent_space import LatentSpace
 
 MANY_ROWS = 1500
 """From here a table has rows enough for wider networks, and needs no tuning."""
+MANY_IMAGES = 10_000
 
 
 class VAEModel(NetworkProgram, LatentProgram):
@@ -71,25 +72,27 @@ class VAEModel(NetworkProgram, LatentProgram):
 
     def defaults(self) -> TrainingDefaults:
         rows, usual = self.layout.rows, super().defaults()
-        if isinstance(self.network, Residual):
-            depth = range(self.network.depth - 1)
-            hidden = [f"{name}{i}.weight" for name in ("layer", "encoder.hidden.") for i in depth]
-            factors = {None: 1 if self.layout.image else 2} | dict.fromkeys(hidden, 3)
-            usual = replace(usual, lr=2 * usual.lr, muon=tuple(hidden), rate_factors=factors)
-        if self.layout.image is None and self.likelihood.columns <= 200:
-            batch = 64 if self.importance_samples > 1 else 128
-            if usual.muon and rows >= MANY_ROWS:
-                usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
-                return replace(usual, stage=min(max(rows // 4, 600), 2500))
-            if usual.muon:
-                usual = replace(usual, batch_size=min(rows, batch), kl_weights=(0.05, 0.25, 1.0))
-                return replace(usual, stage=300, doublings=2)
+        residual = isinstance(self.network, Residual)
+        if self.layout.image or self.likelihood.columns > 200:
+            # A step is costly here, and with many rows the weights' KL matters little.
+            stage = min(max(15 * rows // 128, 600), 4000)
+            if rows <= MANY_IMAGES:
+                return replace(usual, stage=stage, kl_weights=(0.03, 0.2, 1.0))
+            stage, doublings = (min(45 * rows // 128, 21_000), 0) if residual else (stage, 2)
+            return replace(usual, stage=stage, doublings=doublings, kl_weights=(0.03,))
+        batch = 64 if self.importance_samples > 1 else 128
+        if not residual:
             stage = min(max(50 * rows // batch, 2000), 5000)
             return replace(usual, batch_size=batch, stage=stage, kl_weights=(0.15, 0.4, 1.0))
-        # A step is costly here, and with many rows the weights' KL matters little.
-        many, stage = rows > 10_000, min(max(15 * rows // 128, 600), 4000)
-        weights = (0.03,) if many else (0.03, 0.2, 1.0)
-        return replace(usual, stage=stage, doublings=2 if many else 3, kl_weights=weights)
+        layers = [name for name in self.sites.shapes if name.endswith(".weight")][:-2]
+        layers += [f"encoder.hidden.{at}.weight" for at in range(len(layers))]
+        factors = {None: 2} | dict.fromkeys(layers, 3)
+        usual = replace(usual, lr=0.01, muon=tuple(layers), rate_factors=factors)
+        if rows < MANY_ROWS:
+            usual = replace(usual, batch_size=min(rows, batch), kl_weights=(0.05, 0.25, 1.0))
+            return replace(usual, stage=300, doublings=2)
+        usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
+        return replace(usual, stage=min(max(rows // 4, 600), 2500))
 
     def augment(self, rows: Batch) -> Batch:
         """Draw binary pixels afresh from their grey levels."""

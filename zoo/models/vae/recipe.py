@@ -16,7 +16,7 @@ from zoo.models.families import CLASSES
 from zoo.models.networks import Dense, Network, Residual
 from zoo.models.recipe import NetworkRecipe
 from zoo.models.vae.latent_space import LatentSpace
-from zoo.models.vae.program import MANY_ROWS, VAEModel
+from zoo.models.vae.program import MANY_IMAGES, MANY_ROWS, VAEModel
 from zoo.options import is_positive, require, require_flag, require_one_of
 
 
@@ -46,7 +46,7 @@ class VAE(NetworkRecipe):
 
     latent: int | tuple[int, ...] | str = "auto"
     latent_prior: str = "auto"
-    flow: int = 0
+    flow: int | str = "auto"
     encoder: nn.Module | None = None
     decoder: nn.Module | None = None
     beta: float = 1.0
@@ -67,7 +67,8 @@ class VAE(NetworkRecipe):
             require("latent", self.latent, bool(self.latent), expected)
         require_one_of("latent_prior", self.latent_prior, ("auto", "normal", "standard", "mixture"))
         flow, samples, bits = self.flow, self.importance_samples, self.free_bits
-        require("flow", flow, flow in (0, 1) or is_positive(flow, True), "a number of steps")
+        valid = flow in ("auto", 0, 1) or is_positive(flow, True)
+        require("flow", flow, valid, "a number of steps")
         valid = samples == "auto" or is_positive(samples, True)
         require("importance_samples", samples, valid, "a positive whole number")
         require("beta", self.beta, is_positive(self.beta), "a positive number")
@@ -79,7 +80,8 @@ class VAE(NetworkRecipe):
                 raise DataError(f"Give `latent`, the size of the latent that your {name} uses.")
         if bits and samples not in ("auto", 1):
             raise DataError("free_bits applies to the ELBO. Leave it or importance_samples out.")
-        self._set(flow=int(flow), beta=float(self.beta), free_bits=float(bits))
+        self._set(flow=flow if flow == "auto" else int(flow))
+        self._set(beta=float(self.beta), free_bits=float(bits))
         self._set(rules=require_flag("rules", self.rules))
         self._set(residual=require_flag("residual", self.residual, "auto"))
         self._set(importance_samples=samples if samples == "auto" else int(samples))
@@ -106,6 +108,7 @@ class VAE(NetworkRecipe):
         if self.residual is True and not dense:
             raise DataError("residual=True needs the zoo's own dense layers. Leave it out.")
         usual = dense and self.hidden == "auto" and not compact
+        plenty = layout.inputs is None and layout.rows > MANY_IMAGES
         chosen: dict[str, Any] = {
             "residual": usual and (layout.inputs is None or bool(image)),
             "latent": 32
@@ -113,6 +116,7 @@ class VAE(NetworkRecipe):
             else min(16, 2 * columns)
             if many
             else min(8, columns + 1),
+            "flow": int(usual and self.latent == "auto" and bool(image) and plenty),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
@@ -144,7 +148,7 @@ class VAE(NetworkRecipe):
             self._stack,
             components,
             given * bool(layout.image),
-            self.flow,
+            int(self.flow),
             self.activation if self.hidden else None,
         )
         priors = self._priors(decoder, learn_prior)
