@@ -304,7 +304,7 @@ def _build(spec: MemberSpec, options: Options, given: TrainingData) -> list[Memb
     members += spec.build(range(1, count))
     if given.graph is not None:
         for member in members:
-            member.model.network.graph.load_state_dict(given.graph.state_dict())
+            member.get_submodule("model.network.graph").load_state_dict(given.graph.state_dict())
     start_from(members, members[0].model.as_rows(given.rows))
     if caveat := members[0].shared.caveat():
         notify(caveat)

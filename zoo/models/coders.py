@@ -32,7 +32,8 @@ class ResidualEncoder(nn.Module):
     def __init__(self, sizes: Sequence[int], activation: str) -> None:
         super().__init__()
         self.hidden = nn.ModuleList(nn.Linear(*pair) for pair in pairwise(sizes[:-1]))
-        self.last, self.direct = nn.Linear(*sizes[-2:]), nn.Linear(sizes[0], sizes[-1], bias=False)
+        self.last = nn.Linear(sizes[-2], sizes[-1])
+        self.direct = nn.Linear(sizes[0], sizes[-1], bias=False)
         self.activation = ACTIVATIONS[activation]()
         self.last.weight.data *= 0.2
         self.direct.weight.data *= 0.2

@@ -75,7 +75,7 @@ class Recipe:
         return self
 
     @property
-    def says_classes(self) -> bool | dict[str, bool] | None:
+    def says_classes(self) -> bool | Mapping[str, bool] | None:
         """Whether the likelihood makes outcomes classes or numbers: all, or each that it names."""
         if not isinstance(named := self.likelihood, Mapping):
             return None if named == "auto" else named in CLASSES

@@ -80,9 +80,9 @@ def sample_checks(record: Record, data: Batch) -> list[Check]:
         drawn = torch.as_tensor(codec.encode(codec.decode(drawn.clamp(-1e6, 1e6), sample=True)))
     drawn = drawn.masked_fill(rows.y.isnan(), torch.nan)
     names = codec.modelled.names if isinstance(codec, Table) else []
-    cells = (own.double().numpy() * scales(codec) for own in (drawn, data.y))
+    fake, true = (own.double().numpy() * scales(codec) for own in (drawn, data.y))
     samples, real = _modelled(record, drawn), _modelled(record, data.y)
     return [
         generative.copying(samples, real, layout.is_noisy()),
-        generative.realism(*cells, names=names, decisive=layout.image is None),
+        generative.realism(fake, true, names, decisive=layout.image is None),
     ]

@@ -43,7 +43,7 @@ def groups_of(member: Member) -> list[Group]:
     defaults, sites = member.model.defaults(), member.model.sites.shapes
     found = {id(own): name for name in sites if (own := member.shared.location(name)) is not None}
     groups: list[Group] = []
-    points = {id(own): name for name, own in member.model.named_parameters()}
+    points = {id(own): name.removeprefix("model.") for name, own in member.named_parameters()}
     named = found | {key: name for key, name in points.items() if name in defaults.muon}
     for parameter in member.parameters():
         site = named.get(id(parameter))
