@@ -31,7 +31,7 @@ class VAE(NetworkRecipe):
     latent_prior: "normal", or "mixture" for a learned mixture of Normals.
     flow: how many inverse autoregressive steps follow the encoder's Normal.
     hidden: the encoder's dense layers, which the decoder mirrors; `()` is probabilistic PCA.
-    residual: whether a linear path runs beside those layers, as it does unless they are given.
+    residual: whether a linear path runs beside those layers, as it usually does.
     convolutional: whether images pass through convolutions as well.
     encoder, decoder: your own modules, which are copied and never changed. The encoder gives a
         mean and a log variance.
@@ -108,15 +108,13 @@ class VAE(NetworkRecipe):
         if self.residual is True and not dense:
             raise DataError("residual=True needs the zoo's own dense layers. Leave it out.")
         usual = dense and self.hidden == "auto" and not compact
-        plenty = layout.inputs is None and layout.rows > MANY_IMAGES
+        plenty, given = bool(image) and layout.rows > MANY_IMAGES, layout.inputs is not None
+        latent = 32 if columns > 200 else min(16, 2 * columns) if many else min(8, columns + 1)
         chosen: dict[str, Any] = {
-            "residual": usual and (layout.inputs is None or bool(image)),
-            "latent": 32
-            if columns > 200
-            else min(16, 2 * columns)
-            if many
-            else min(8, columns + 1),
-            "flow": int(usual and self.latent == "auto" and bool(image) and plenty),
+            "residual": usual and (plenty or not (image or given)),
+            # A large latent takes over what the inputs should say, and samples then ignore them.
+            "latent": min(latent, 10) if plenty and given else latent,
+            "flow": int(usual and plenty and not given and self.latent == "auto"),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
