@@ -1,12 +1,15 @@
 """Sequences cut into windows of one shape, which the training loop takes as its rows."""
 
+import copy
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from zoo.contracts import Batch
 from zoo.data.series import check_long_enough
+from zoo.models.likelihood import Likelihood
 
 
 def lagged(values: Tensor, lags: int) -> Tensor:
@@ -20,6 +23,11 @@ def filled(y: Tensor) -> Tensor:
     seen, steps = ~y.isnan(), torch.arange(len(y), device=y.device)[:, None]
     last = torch.where(seen, steps, -1).cummax(0).values
     return y.gather(0, torch.where(last < 0, seen.int().argmax(0), last))
+
+
+def apart(data: Batch, lengths: Sequence[int]) -> list[Batch]:
+    """The sequences that lie end to end in the data."""
+    return [data[steps] for steps in torch.arange(len(data)).split(list(lengths))]
 
 
 def spans(length: int, lags: int, horizon: int) -> tuple[Tensor, Tensor]:
@@ -52,7 +60,29 @@ def cut(
     return torch.cat(read), torch.cat(scored)
 
 
+def uncut(windows: Batch, controls: int, lengths: Sequence[int], lags: int) -> list[Batch]:
+    """The sequences that `cut` made these of, with gaps in their first `lags` rows filled."""
+    horizon, outcomes = windows.y.shape[1:]
+    sequences = []
+    for own in apart(windows, [length - lags + horizon - 1 for length in lengths]):
+        first, rest = own.x[0, :lags], own[horizon - 1 :]
+        x = torch.cat([first, rest.x[:, lags]])[:, :controls]
+        sequences.append(Batch(x, torch.cat([first[:, -outcomes:], rest.y[:, 0]])))
+    return sequences
+
+
 def window(controls: Tensor, history: Tensor | None, lags: int, outcomes: int) -> Tensor:
     """One window to simulate. With no history, the controls have been steady."""
     steps = pad(controls, (0, outcomes), value=torch.nan)
     return torch.cat([steps[:1].expand(lags, -1) if history is None else history, steps])[None]
+
+
+def disturbed(likelihood: Likelihood, variance: Tensor) -> Likelihood:
+    """A view of a likelihood of one Normal or Student-t family, with this variance added.
+
+    Recalibration widens both parts alike.
+    """
+    view, (family,) = copy.copy(likelihood), map(copy.copy, likelihood.families)
+    vars(family)["floor"] = (family.floor**2 + family.widen**2 * variance + 1e-30).sqrt()
+    view.families = [family]
+    return view

@@ -1,32 +1,30 @@
 """Free simulation of sequences, as a predictive distribution for each step."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo.contracts import Batch, Model, Weights
-from zoo.models.windows import filled, window
+from zoo.models.windows import disturbed
 from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.passes import as_predicted, over_draws
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.runtime.isolation import isolated
+from zoo.runtime.lazy import cached_property
 from zoo.training.member import Member
 
 DRAWS, PAIRS = 48, 3
 """Function draws, and the opposite pairs of noisy runs along each."""
 
 
-def window_after(sequence: Batch, first: int, lags: int) -> Tensor:
+def window_after(model: Any, sequence: Batch, first: int) -> Tensor:
     """The window that simulates a sequence from step `first` on."""
-    return window(sequence.x[first:], history_of(sequence[:first], lags), lags, sequence.y.shape[1])
-
-
-def history_of(past: Batch, lags: int) -> Tensor:
-    return torch.cat([past.x, filled(past.y)], 1)[-lags:]
+    return model.window(sequence.x[first:], sequence[:first])
 
 
 @dataclass(frozen=True)
@@ -35,6 +33,8 @@ class _Runs(Mixture):
 
     quiet: Tensor
     """Each draw's run without noise: (draws, rows, columns)."""
+    paths: Callable[[], Mixture]
+    """The same runs with their disturbances drawn, where `parts` has them integrated out."""
 
     def functions(self) -> Tensor:
         return self.quiet
@@ -42,7 +42,7 @@ class _Runs(Mixture):
     def sample(self, draw: Tensor) -> Tensor:
         run = (draw + torch.arange(len(draw)) // len(self.quiet)) % self.parts[0][1].shape[2]
         result, first = self.quiet.new_empty(len(draw), *self.quiet.shape[1:]), 0
-        for likelihood, f in self.parts:
+        for likelihood, f in self.paths().parts:
             own = (draw >= first) & (draw < first + len(f))
             result[own] = likelihood(f[draw[own] - first, :, run[own]]).sample()
             first += len(f)
@@ -63,8 +63,8 @@ def _run_free(model: Model, weights: Weights, windows: Sequence[Tensor]) -> Tens
 class Simulation(PosteriorPredictive):
     """Runs through some windows, laid end to end. A row's only input is its number, in `steps`.
 
-    A draw is one function for every layer. The start, the shocks and the observation noise vary
-    within it, so they count as aleatoric.
+    A draw is one function for every layer. The start, the shocks, the disturbance and the
+    observation noise vary within it, so they count as aleatoric.
     """
 
     def __init__(
@@ -90,15 +90,39 @@ class Simulation(PosteriorPredictive):
                     blocks.append(as_predicted(member, run)(whole, windows))
             self._outputs.append(torch.cat(blocks))
         self.steps = torch.arange(self._outputs[0].shape[1])
+        self._models: list[Any] = [member.model for member in self.members]
+        self._lengths = [own.shape[1] - self._models[0].lags for own in windows]
+        with torch.no_grad():
+            growths = (own.disturbance_variance(max(self._lengths)) for own in self._models)
+            self._variances = [torch.cat([own[:n] for n in self._lengths]) for own in growths]
+
+    @cached_property
+    def _disturbances(self) -> list[Tensor]:
+        """Each member's, shaped like its noisy runs."""
+        found = []
+        for model, own, plan in zip(self._models, self._outputs, self._plan, strict=True):
+            with isolated(plan[0][1] + 2), torch.no_grad():
+                noise = torch.randn_like(own[:, :, 1:]).transpose(1, 2).flatten(0, 1)
+                paths = torch.cat(list(map(model.disturbances, noise.split(self._lengths, 1))), 1)
+            found.append(paths.unflatten(0, (len(own), -1)).transpose(1, 2))
+        return found
 
     def mixture(self, rows: Batch, encoded: bool = False, noise: Tensor | None = None) -> Mixture:
         outputs = [own[:, rows.x] for own in self._outputs]
+        runs = [(m.likelihood, own[:, :, 1:]) for m, own in zip(self._models, outputs, strict=True)]
+        equal = [outputs[0].new_zeros(())] * len(runs)
+
+        def paths() -> Mixture:
+            pairs = zip(runs, self._disturbances, strict=True)
+            return Mixture(
+                [(own, f + own.families[0].widen * d[:, rows.x]) for (own, f), d in pairs], equal
+            )
+
         parts = [
-            (member.model.likelihood, own[:, :, 1:])
-            for member, own in zip(self.members, outputs, strict=True)
+            (disturbed(own, variance[rows.x, None]), f)
+            for (own, f), variance in zip(runs, self._variances, strict=True)
         ]
-        equal = [outputs[0].new_zeros(())] * len(parts)
-        return _Runs(parts, equal, torch.cat([own[:, :, 0] for own in outputs]))
+        return _Runs(parts, equal, torch.cat([own[:, :, 0] for own in outputs]), paths)
 
     def held_out(self, y: Tensor) -> HeldOutPredictions:
         """What the checks need to know about outcomes y of these steps."""

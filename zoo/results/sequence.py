@@ -16,11 +16,11 @@ from zoo.diagnostics import Check, Diagnosis, plots, runs
 from zoo.diagnostics.diagnosis import completed, skipped
 from zoo.errors import DataError
 from zoo.io.record import Record
-from zoo.models.windows import window
+from zoo.models.windows import apart
 from zoo.options import require_count
 from zoo.predictive.held_out import HeldOutPredictions, shuffled
 from zoo.predictive.posterior import Untrained
-from zoo.predictive.simulation import Simulation, history_of, window_after
+from zoo.predictive.simulation import Simulation, window_after
 from zoo.preparation.encoding import in_user_units, scales
 from zoo.results import diagnosing, exporting
 from zoo.results.fit import Fit
@@ -80,9 +80,9 @@ class SequenceFit(Fit):
         return x, codec.index(controls)
 
     def _window(self, controls: Tensor, history: Any) -> Tensor:
-        return window(controls, self._history(history), self.model.lags, len(self._outcomes.names))
+        return self.model.window(controls, self._history(history))
 
-    def _history(self, history: Any) -> Tensor | None:
+    def _history(self, history: Any) -> Batch | None:
         if history is None:
             return None
         is_pair = isinstance(history, tuple) and len(history) == 2 and self.schema.inputs
@@ -98,7 +98,7 @@ class SequenceFit(Fit):
             )
         if np.isnan(y[-lags:]).all():
             raise DataError(f"The history's last {lags} rows have no outcome. Give some, or none.")
-        return history_of(Batch(torch.as_tensor(x), torch.as_tensor(y)), lags)
+        return Batch(torch.as_tensor(x), torch.as_tensor(y))
 
     def _simulation(self, windows: list[Tensor], draws: Any, seed: int | None) -> Simulation:
         require_count("draws", draws, optional=True)
@@ -108,14 +108,13 @@ class SequenceFit(Fit):
         """What to simulate of `data` or the training sequences, and its outcomes."""
         lags = self.model.lags
         if data is None and (y is None or self.schema.inputs):
-            rows, lengths = self._rows(data, y), list(self.model.layout.lengths)
-            sequences = [rows[steps] for steps in torch.arange(len(rows)).split(lengths)]
+            sequences = apart(self._rows(data, y), self.model.layout.lengths)
         else:
             encoded = encode_series(self.schema, paired(data, y))
             sequences = [Batch(*map(torch.as_tensor, own)) for own in encoded]
         if history is None:
             check_long_enough([len(own) for own in sequences], lags)
-            windows = [window_after(own, lags, lags) for own in sequences]
+            windows = [window_after(self.model, own, lags) for own in sequences]
             values = torch.cat([own.y[lags:] for own in sequences])
         elif len(sequences) == 1:
             windows, values = [self._window(sequences[0].x, history)], sequences[0].y
@@ -156,7 +155,8 @@ class SequenceFit(Fit):
         if data is not None or y is not None:
             found = _judge(record, self._held_out(data, y), widened=False)
             windows, values = self._scored(data, y)
-            controls = torch.cat([own[0, self.model.lags :, : -values.shape[1]] for own in windows])
+            count = self.model.layout.inputs[1] - values.shape[1]
+            controls = torch.cat([own[0, self.model.lags :, :count] for own in windows])
             found.append(diagnosing.distance(record, Batch(controls, values)))
         return completed([record.convergence, *found], "Does not apply to sequences.")
 

@@ -116,8 +116,8 @@ class Options:
         tuned = held_out > 0 and (self.steps is None or self.steps >= FEWEST_STEPS_TO_TUNE)
         start, ladders = {}, []
         if defaults.kl_weights and spec.choice.entry.has_density:
-            deep_decoder = model.sites.latent and _is_deep(model)
-            start["kl_weight"] = defaults.kl_weights[0 if deep_decoder else -1]
+            weakest = (model.sites.latent and _is_deep(model)) or spec.layout.lengths
+            start["kl_weight"] = defaults.kl_weights[0 if weakest else -1]
         elif _is_deep(model) and spec.choice.entry.has_density:
             start["kl_weight"] = min(
                 UNTUNED_KL_WEIGHT, MOST_KL_PER_LABEL / model.defaults().weights_per_label

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.contracts import Batch
-from zoo.models.windows import spans
+from zoo.models.windows import apart, spans
 from zoo.predictive.simulation import Simulation, window_after
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
@@ -31,19 +31,31 @@ class TailTuner(Tuner):
         super().__init__(run, replace(plan, held_out=0), checkpoint)
         model: Any = run.members[0].model
         lags, lengths = model.lags, list(model.layout.lengths)
-        self._windows, tails, kept = [], [], []
-        for sequence in (data[steps] for steps in torch.arange(len(data)).split(lengths)):
+        self._data, self._sequences = data, apart(data, lengths)
+        heads, tails, kept = [], [], []
+        for sequence in self._sequences:
             length = len(sequence)
             first = max(length - round(length * plan.held_out / len(data)), lags + 1)
             kept.append(spans(length, lags, model.overlap)[1] <= first)
-            if first < length:
-                self._windows.append(window_after(sequence, first, lags))
-                tails.append(sequence.y[first:])
+            heads.append(sequence[:first])
+            tails.append(sequence.y[first:])
         self._none = Correction.none(run.data.y[0, 0])
-        if tails and not torch.cat(tails).isnan().all():
+        if not torch.cat(tails).isnan().all():
             self._y = torch.cat(tails).to(run.data.y.device)
             self.folds = [Fold(run.members, Batch(torch.arange(len(self._y)), self._y))]
             run.loader.train_on([torch.cat(kept).nonzero()[:, 0]] * len(run.members))
+            self._refit(heads)
+            pairs = zip(self._sequences, map(len, heads), strict=True)
+            self._windows = [window_after(model, own, at) for own, at in pairs if at < len(own)]
+
+    def _refit(self, sequences: list[Batch]) -> None:
+        """What least squares fits must not see the ends before they are scored either."""
+        models: list[Any] = [member.model for member in self.run.members]
+        for model in models:
+            model.refit(sequences)
+        windows = models[0].as_rows(self._data).x
+        for own in (self.run.data, self.run.loader.data):
+            own.x.copy_(windows)
 
     def score(self, steps: int) -> Trial:
         if not self.folds:
@@ -84,5 +96,6 @@ class TailTuner(Tuner):
         if not self.folds:
             return Result(None, self._none, self.last_gain)
         simulation = Simulation(self.run.updated(), self._windows)
-        correction = self._widened(simulation)
-        return Result(simulation.held_out(self._y), correction, self.last_gain)
+        correction, predictions = self._widened(simulation), simulation.held_out(self._y)
+        self._refit(self._sequences)
+        return Result(predictions, correction, self.last_gain)

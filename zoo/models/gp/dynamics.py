@@ -9,13 +9,13 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from zoo.contracts import Weights
+from zoo.models.gp.linear import MODES, LinearSystem, principal_modes
 from zoo.models.gp.recurrence import Recurrence, sparse_layer
 from zoo.models.gp.steering import Steering
 from zoo.models.networks import Network
+from zoo.models.priors import Weight
 from zoo.models.windows import lagged
 
-_MODES = 16
-"""Principal axes of the starting states that are kept, to start a run that has no history."""
 _JOLT = 0.4
 """The deviation of the factor on a twin run's start."""
 _CHUNK = 128
@@ -32,6 +32,9 @@ class Dynamics(Network):
     """Layer 1 reads the controls uₜ₋ₗ … uₜ, each later layer the last `memory` states of the one
     below, and the outputs are b + C xₜ + f(… xₜ₋₁, xₜ) of the top one (Mattos et al. 2016).
 
+    With a `linear` system, its forecasts follow the controls in a row and count among them. They
+    are also added to the outputs, so that the layers model only what it leaves unexplained.
+
     Rows (..., steps, controls + outcomes) are read through `summary`. A `start` is each layer's
     past, (..., layers, memory, width).
     """
@@ -40,15 +43,24 @@ class Dynamics(Network):
     centre: Tensor
     spread: Tensor
     gain: Tensor
-    """The spread of each outcome, or zero for a constant one, which no GP should have to fit."""
+    """The spread of what is left of each outcome, or zero for a constant one."""
     axes: Tensor
     usual_start: Tensor
     start_modes: Tensor
 
     def __init__(
-        self, controls: int, outcomes: int, depth: int, lags: int, width: int, inducing: int
+        self,
+        controls: int,
+        outcomes: int,
+        depth: int,
+        lags: int,
+        width: int,
+        inducing: int,
+        linear: bool,
     ) -> None:
         super().__init__()
+        self.linear = LinearSystem(controls, outcomes, lags) if linear else None
+        controls += outcomes * linear
         # Controls are read over all the lags. A few past states then do better than many.
         self.memory = min(lags, 3) if controls else lags
         self.controls, self.lags, self.shape = controls, lags, (depth, self.memory, width)
@@ -61,6 +73,8 @@ class Dynamics(Network):
         self.blocks = nn.ModuleList(self.layers)
         self.output = sparse_layer("output", self.memory * width, outcomes, inducing, 1.0)
         self.sites = [*(site for layer in self.layers for site in layer.sites), self.output.site]
+        if linear:
+            self.sites.append(Weight("linear.gain", (outcomes,), partial(torch.zeros, outcomes)))
         self.readout = nn.Parameter(torch.zeros(width, outcomes))
         self.offset = nn.Parameter(torch.zeros(outcomes))
         size = math.prod(self.shape)
@@ -71,7 +85,7 @@ class Dynamics(Network):
         self.register_buffer("gain", torch.ones(outcomes))
         self.register_buffer("axes", torch.zeros(outcomes, width))
         self.register_buffer("usual_start", torch.zeros(size))
-        self.register_buffer("start_modes", torch.zeros(_MODES, size))
+        self.register_buffer("start_modes", torch.zeros(MODES, size))
 
     @torch.no_grad()
     def start_from(self, x: Tensor) -> None:
@@ -86,6 +100,11 @@ class Dynamics(Network):
         values, vectors = torch.linalg.eigh(outcomes.T @ outcomes / len(outcomes))
         axes, top = vectors.flip(1)[:, :width], values[-1].clamp(min=1e-6).sqrt()
         self.axes[:, : axes.shape[1]], self.readout[: axes.shape[1]] = axes / top, axes.T * top
+        if self.linear:
+            outcomes, forecasts = x[:, lags:, self.controls :], self._forecasts(x)
+            left = (outcomes - forecasts).flatten(0, 1).square().nanmean(0).sqrt().nan_to_num()
+            self.gain[:] = left * varies[self.controls :]
+            self.readout.zero_()
         controls, states = self.summary(x).split([self.controls, width], -1)
         # States that no outcome stands for yet are given another window's course.
         for spare in range(axes.shape[1], width):
@@ -105,9 +124,7 @@ class Dynamics(Network):
     def refresh(self, draw: object, x: Tensor) -> None:
         starts = self.recalled(self.summary(x)).flatten(1)
         self.usual_start[:] = starts.mean(0)
-        _, sizes, modes = torch.linalg.svd(starts - self.usual_start, full_matrices=False)
-        modes = (modes * sizes[:, None] / math.sqrt(len(x)))[:_MODES]
-        self.start_modes[:] = pad(modes, (0, 0, 0, _MODES - len(modes)))
+        self.start_modes[:] = principal_modes(starts - self.usual_start)
 
     def _standard(self, rows: Tensor) -> Tensor:
         size = rows.shape[-1]
@@ -130,6 +147,17 @@ class Dynamics(Network):
     def _outputs(self, top: Tensor, f: Tensor) -> Tensor:
         own = self.offset + top[..., -self.shape[2] :] @ self.readout + f
         return self.centre[self.controls :] + self.gain * own
+
+    def _forecasts(self, x: Tensor) -> Tensor:
+        return x[:, self.lags :, self.controls - len(self.gain) : self.controls]
+
+    def _linear_part(self, weights: Weights, x: Tensor) -> Tensor | float:
+        """The forecasts, times a gain that is as uncertain as they are poor."""
+        if not self.linear:
+            return 0.0
+        doubt = self.gain / self.spread[self.controls :]
+        gain = 1 + doubt * weights["linear.gain"][..., None, None, :]
+        return gain * (self._forecasts(x) - self.centre[self.controls :])
 
     def _top(
         self,
@@ -172,13 +200,15 @@ class Dynamics(Network):
         draw, zero = partial(torch.randn, dtype=x.dtype, device=x.device), x.new_zeros(len(x))
         if "quiet" in weights:
             top, _ = self._top(weights, x, None, lambda *shape: x.new_zeros(shape))
-            return self._outputs(top, self.output(weights).moments(top)[0]), zero[0], zero
+            mean = self._outputs(top, self.output(weights).moments(top)[0])
+            return mean + self._linear_part(weights, x), zero[0], zero
         if seen is None:
             whole = self.draw_paths(1) | {name: value[None] for name, value in weights.items()}
             return self.run_free(whole, x, partial(draw, 1, len(x)))[0], zero[0], zero
         if self.steering is not None or not (self.training and torch.is_grad_enabled()):
             top, kl = self._top(weights, x, seen, draw)
-            return *self._moments(weights, top), kl
+            mean, variance = self._moments(weights, top)
+            return mean + self._linear_part(weights, x), variance, kl
 
         def twice(_: int, *shape: int) -> Tensor:
             return torch.cat([draw(len(x), *shape)] * 2)
@@ -189,7 +219,7 @@ class Dynamics(Network):
         mean, variance = self._moments(weights, top)
         first, second = _swing(mean / self.spread[self.controls :]).chunk(2)
         cost = 2 * mean.shape[1] * (first - second).square().sum(1)
-        return mean[: len(x)], variance[: len(x)], cost
+        return mean[: len(x)] + self._linear_part(weights, x), variance[: len(x)], cost
 
     def _moments(self, weights: Weights, top: Tensor) -> tuple[Tensor, Tensor]:
         moments = self.output(weights).row_moments(top.flatten(0, 1))
@@ -208,8 +238,12 @@ class Dynamics(Network):
         `noise(*shape)` is (draws, runs, *shape). With no outcomes in the first `lags` rows, the
         start is like those of training.
         """
+        added = self._linear_part(weights, x)
         if x[:, : self.lags, self.controls :].isnan().all():
-            start = (self.usual_start + noise(_MODES) @ self.start_modes).unflatten(2, self.shape)
+            start = (self.usual_start + noise(MODES) @ self.start_modes).unflatten(2, self.shape)
+            if self.linear:
+                responses = self.linear.start_responses(x.shape[1] - self.lags).to(x)
+                added = added + torch.tensordot(noise(MODES), responses, 1)
         else:
             start = self.recalled(self.summary(x))
         start = start + self.log_doubt.exp() * noise(*self.log_doubt.shape)
@@ -219,7 +253,7 @@ class Dynamics(Network):
             (chunk, torch.stack([noise(*self.shape[::2]) for _ in chunk[0]], 2))
             for chunk in drive.split(_CHUNK, 1)
         )
-        return torch.cat(list(self._follow(weights, start, chunks)), 2)
+        return torch.cat(list(self._follow(weights, start, chunks)), 2) + added
 
     def _follow(
         self, weights: Weights, start: Tensor, chunks: Iterator[tuple[Tensor, Tensor]]

@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Self
 import pyro
 import torch
 from pyro import poutine
-from torch import Tensor
+from torch import Tensor, nn
 
 from zoo.contracts import Batch, Layout, TrainingDefaults, Weights
 from zoo.errors import DataError
@@ -18,8 +18,8 @@ from zoo.models.network_program import NetworkProgram
 from zoo.models.priors import Priors
 from zoo.models.program import LatentProgram, shortcut
 from zoo.models.recipe import Recipe
-from zoo.models.windows import cut, window
-from zoo.options import require_count, require_one_of
+from zoo.models.windows import apart, cut, disturbed, filled, spans, uncut, window
+from zoo.options import require_count, require_flag, require_one_of
 
 
 class RecurrentModel(NetworkProgram, LatentProgram):
@@ -32,15 +32,24 @@ class RecurrentModel(NetworkProgram, LatentProgram):
     The states are integrated out by drawing one run of each window, so the log density is a lower
     bound. Errors in the dynamics pile up along a run, and are trained away.
     Without y, it simulates.
+
+    With a linear system, what the run leaves unexplained is a disturbance that builds up as that
+    system's does, times a learned factor. Each step is scored by its own marginal, as it is
+    simulated: the joint density would reward predicting one step ahead instead.
     """
 
     network: Dynamics
+    growth: Tensor
+    """The variance of the linear system's disturbance along a window."""
 
     def __init__(
         self, layout: Layout, dynamics: Dynamics, likelihood: Likelihood, horizon: int
     ) -> None:
         super().__init__(layout, Priors(dynamics.sites, "normal", 1.0, False), dynamics, likelihood)
         self.lags, self.overlap = dynamics.lags, horizon
+        if dynamics.linear:
+            self.log_disturbance = nn.Parameter(torch.zeros(likelihood.columns))
+            self.register_buffer("growth", torch.zeros(horizon, likelihood.columns))
 
     def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
         x, y = self._windows(x, y)
@@ -48,7 +57,10 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         with self.plate(x), poutine.scale(scale=1 / self.overlap):
             mean, variance, cost = self.network.marginals(weights, x, seen)
             pyro.factor("cost", -cost)
-            steps = rows_given(self.likelihood, mean, variance, observed=y is not None)
+            likelihood = self.likelihood
+            if self.network.linear:
+                likelihood = disturbed(likelihood, self.disturbance_variance(mean.shape[1]))
+            steps = rows_given(likelihood, mean, variance, observed=y is not None)
             return pyro.sample("y", steps.to_event(1), obs=y)
 
     def without_rows(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,31 +82,92 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         runs = [self.network.run_free(weights, own, noise) for own in windows]
         return torch.cat(runs, 2).transpose(1, 2)
 
+    def disturbance_variance(self, steps: int) -> Tensor:
+        """(steps, outcomes), from the start of a run."""
+        linear = self.network.linear
+        if not linear:
+            return torch.zeros(steps, self.likelihood.columns, device=self.device)
+        growth = self.growth if steps == self.overlap else linear.variance(steps).to(self.growth)
+        return (2 * self.log_disturbance).exp() * growth
+
+    def disturbances(self, noise: Tensor) -> Tensor:
+        """The paths that standard Normal noise (runs, steps, outcomes) stands for."""
+        linear = self.network.linear
+        return self.log_disturbance.exp() * linear.response(noise) if linear else 0 * noise
+
+    def window(self, controls: Tensor, past: Batch | None) -> Tensor:
+        """The one window that runs on from these steps, of which there are at least `lags`."""
+        controls, levels, history = controls.to(self.device), None, None
+        if past is not None:
+            past = past.to(self.device)
+            history = torch.cat([past.x, filled(past.y)], 1)[-self.lags :]
+            levels = self.network.linear.levels(past)[-1:] if self.network.linear else None
+        return self._forecast(window(controls, history, self.lags, self.likelihood.columns), levels)
+
+    def _forecast(self, x: Tensor, levels: Tensor | None = None) -> Tensor:
+        """The windows, with the linear system's forecasts between the controls and outcomes."""
+        linear = self.network.linear
+        if not linear or x.shape[-1] > len(linear.centre):
+            return x
+        levels = x.new_zeros(len(x), linear.outcomes) if levels is None else levels
+        controls, outcomes = x.split([linear.controls, linear.outcomes], -1)
+        return torch.cat([controls, linear.forecast(x, levels), outcomes], -1)
+
+    def _cut(self, data: Batch, lengths: Sequence[int]) -> Batch:
+        x, y = cut(data.x, data.y, lengths, self.lags, self.overlap)
+        if not (linear := self.network.linear):
+            return Batch(x, y)
+        levels = [
+            linear.levels(own)[spans(len(own), self.lags, self.overlap)[0] - self.lags]
+            for own in apart(data, lengths)
+        ]
+        return Batch(self._forecast(x, torch.cat(levels)), y)
+
     def _windows(self, x: Tensor, y: Tensor | None) -> tuple[Tensor, Tensor | None]:
         if x.dim() == 3:
-            return x, y
+            return self._forecast(x), y
         x, outcomes = (
             part.to(self.priors.scale.dtype) for part in _columns(x, x if y is None else y)
         )
         if y is None:
-            return window(x, None, self.lags, self.likelihood.columns), None
-        return cut(x, outcomes, [len(y)], self.lags, self.overlap)
+            return self.window(x, None), None
+        rows = self._cut(Batch(x, outcomes), [len(y)])
+        return rows.x, rows.y
 
     def as_rows(self, data: Batch) -> Batch:
-        return Batch(*cut(data.x, data.y, self.layout.lengths, self.lags, self.overlap))
+        return self._cut(data, self.layout.lengths)
 
     @property
     def row_count(self) -> int:
         return sum(length - self.lags + self.overlap - 1 for length in self.layout.lengths)
 
     def defaults(self) -> TrainingDefaults:
-        usual = super().defaults()
-        return replace(usual, batch_size=8, members=4, stage=1000, doublings=0, kl_weights=(0.3,))
+        """Nearby errors are alike and count for too much, so the layers can learn a disturbance.
+
+        Under the heaviest KL they fall silent, which leaves the linear system.
+        """
+        usual = replace(super().defaults(), batch_size=8, members=4, stage=1000, doublings=0)
+        return replace(usual, kl_weights=(0.3, 3.0, 30.0) if self.network.linear else (0.3,))
 
     def start_from(self, rows: Batch) -> None:
         """From windows."""
+        y = rows.y[self.overlap - 1 :, 0]
+        self.likelihood.start_from(y)
+        if linear := self.network.linear:
+            sequences = uncut(rows, linear.controls, self.layout.lengths, self.lags)
+            linear.choose(sequences)
+            rows = self.as_rows(Batch.cat(sequences))
+            self.growth[:] = linear.variance(self.overlap)
+            for family in self.likelihood.families:
+                if isinstance(noise := family.log_noise, nn.Parameter):
+                    start = (self.growth[0] / 4 + 1e-12).log() / 2
+                    noise.data[:] = start if len(noise) > 1 else start.max()
         self.network.start_from(rows.x[:: 1 + len(rows) // 1000])
-        self.likelihood.start_from(rows.y[self.overlap - 1 :, 0])
+
+    def refit(self, sequences: Sequence[Batch]) -> None:
+        """Estimate from these steps alone what training does not. Windows must be cut again."""
+        if self.network.linear:
+            self.network.linear.refit(sequences)
 
 
 def _columns(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
@@ -115,6 +188,7 @@ class RecurrentGP(Recipe):
     latent: the states in each layer.
     inducing: the inducing points in each layer.
     horizon: the steps that a training window runs free. It should span the slowest motion.
+    linear: whether the layers add to the best linear system. "auto" does so for up to 4 outcomes.
     likelihood: "normal" or "student-t".
     noise: a fixed standard deviation in the outcome's units, or "shared" or "per-column".
     """
@@ -124,6 +198,7 @@ class RecurrentGP(Recipe):
     latent: int | str = "auto"
     inducing: int | str = "auto"
     horizon: int = 40
+    linear: bool | str = "auto"
 
     guide: ClassVar[str] = "block-diagonal"
     reads_sequences: ClassVar[bool] = True
@@ -134,6 +209,7 @@ class RecurrentGP(Recipe):
         self._number_or("noise", "auto", "shared", "per-column")
         self._count_or_auto("latent")
         self._count_or_auto("inducing")
+        self._set(linear=require_flag("linear", self.linear, "auto"))
         for option in ("layers", "lags", "horizon"):
             require_count(option, getattr(self, option))
             self._set(**{option: int(getattr(self, option))})
@@ -152,13 +228,16 @@ class RecurrentGP(Recipe):
         )
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
-        latent = min(len(layout.families) + 1, 4) if isinstance(self.latent, str) else self.latent
-        return self._settled(latent=latent, inducing=8 + 6 * latent, noise="per-column")
+        outcomes = len(layout.families)
+        latent = min(outcomes + 1, 4) if isinstance(self.latent, str) else self.latent
+        sizes = {"latent": latent, "inducing": 8 + 6 * latent}
+        return self._settled(**sizes, noise="per-column", linear=outcomes <= 4)
 
     def program(self, layout: Layout, learn_prior: bool = False) -> RecurrentModel:
         assert layout.inputs is not None
         outcomes, sizes = len(layout.families), (int(self.latent), int(self.inducing))
-        dynamics = Dynamics(layout.inputs[1] - outcomes, outcomes, self.layers, self.lags, *sizes)
+        controls, linear = layout.inputs[1] - outcomes, self.linear is True
+        dynamics = Dynamics(controls, outcomes, self.layers, self.lags, *sizes, linear)
         return RecurrentModel(layout, dynamics, self.likelihood_for(layout), self.horizon)
 
     def build(self, x: Tensor, y: Tensor | None = None) -> RecurrentModel:
