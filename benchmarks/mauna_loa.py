@@ -1,4 +1,4 @@
-"""Five ReLU layers with dropout on the Mauna Loa CO₂ record, predicting twenty years ahead."""
+"""Twenty years of Mauna Loa's CO₂, by five ReLU layers with dropout and by the default GP."""
 
 import numpy as np
 import pandas as pd
@@ -15,20 +15,19 @@ def main() -> None:
     table = pd.read_csv(options.data / "series" / "mauna_loa_monthly.csv")
     table = table[table["decimal_date"] < 2026]
     year, co2 = table["decimal_date"].to_numpy(), table["co2_ppm"].to_numpy()
-    seen = year < 2006
+    seen, record = year < 2006, table[["month", "co2_ppm"]]
     network = zoo.BNN(hidden=(128,) * 5, activation="relu", likelihood="normal", noise="shared")
     fit = zoo.fit(
         network, "dropout", year[seen], co2[seen], members=options.members, progress=False
     )
-    draws, single = fit.predict(year, draws=1000), fit.predict(year, weights="mean")
+    gp = zoo.fit(zoo.DeepGP(), "auto", record[seen], target="co2_ppm", time="month")
+    draws = fit.predict(year, draws=1000)
     inside, far = draws.epistemic_std[seen].mean(), draws.epistemic_std[-1]
-    print(fit.settings)
     print(f"epistemic spread: {inside:.2f} ppm inside, {far:.2f} at the end, {far / inside:.1f}×")
     figure = Figure(figsize=(10, 3.8), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)
-    for ax, name, prediction in zip(
-        panels, ("Mean weights", "Dropout draws"), (single, draws), strict=True
-    ):
+    shown = {"A dropout network": draws, "DeepGP with time=": gp.predict(record)}
+    for ax, (name, prediction) in zip(panels, shown.items(), strict=True):
         low, high = prediction.interval(0.9)
         covered = (low <= co2) & (co2 <= high)
         rmse = np.sqrt(np.mean((prediction.mean - co2)[~seen] ** 2))
@@ -37,10 +36,10 @@ def main() -> None:
             f"{covered[~seen].mean():.1%} of later ones, with RMSE {rmse:.1f} ppm there"
         )
         ax.fill_between(year, low, high, alpha=0.3, lw=0, label="90% interval")
-        ax.plot(year, prediction.mean, label="mean")
+        ax.plot(year, prediction.mean, lw=1, label="mean")
         ax.plot(year, co2, color="black", lw=0.5, label="measured")
         ax.axvline(2006, color="grey", ls=":", label="end of training data")
-        ax.set(title=name, xlabel="year")
+        ax.set(title=f"{name} covers {covered[~seen].mean():.0%} of later months", xlabel="year")
     panels[0].set_ylabel("CO₂ (ppm)")
     panels[0].legend(frameon=False)
     figure.savefig(options.out / "mauna_loa.png", dpi=110)

@@ -62,10 +62,34 @@ print(fit.predict([1970, 1985, 1995, 2010]).to_frame().round(1))
 # %% [markdown]
 # ## Doubt is no guarantee
 #
-# A ReLU network carries on in straight lines, so all its draws share that guess. The intervals
-# are calibrated on years like the training years, and later ones may well fall outside them.
-# `diagnose` warns of that from the inputs alone. Tutorial 5 gives the model a better guess.
+# A ReLU network carries on in straight lines, so all its draws share that guess. They differ only
+# in what the past leaves open, and nothing in the prior says that the slope may change later.
+# `diagnose` warns of that from the inputs alone.
 
 # %%
 print("coverage of later years:", fit.evaluate(year[~past], ppm[~past])["coverage_90"])
 print(fit.diagnose(year[~past]))
+
+# %% [markdown]
+# ## A prior that expects change
+#
+# Name the time, and a GP models the record as a trend, seasons and cycles. Its slope wanders: the
+# past shows how fast, and the forecast lets it go on wandering. Doubt about a slope grows with the
+# horizon h, and a wandering slope adds doubt that grows as h^1.5, however much data there is. That
+# is why its fan is wider than the network's. It starts narrower, since it learns the cycle.
+
+# %%
+record = DATA.rename_axis("month").reset_index()
+gp = zoo.fit(zoo.DeepGP(), "auto", record[past], target="co2", time="month")
+print("coverage of later years:", gp.evaluate(record[~past])["coverage_90"])
+gp.plot(record[~past]).savefig("02_forecast.png")
+
+# %% [markdown]
+# Its diagnosis forecasts the training years from earlier ones, and counts the hits by horizon.
+# Samples are whole paths, so they answer questions about more than one month.
+
+# %%
+print(gp.diagnose())
+ahead = gp.forecast(240)
+print(ahead.to_frame()[["mean", "low", "high"]][11::60].round(1))
+print("chance of passing 380 ppm by 2005:", (ahead.sample(1000, seed=0).max(1) > 380).mean())

@@ -125,6 +125,10 @@ class Layout:
     """The fields of its batches beyond x and y."""
     groups: int = 0
     standardized: bool = False
+    clock: tuple[int, ...] = ()
+    """The inputs made from a `time` of dates or numbers, of which the first is that time."""
+    seasons: tuple[tuple[float, ...], ...] = ()
+    """Each begins with a period in that input's units: the calendar's, or a model's own."""
 
     def is_noisy(self, noise: bool | None = None) -> bool:
         """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""
@@ -191,6 +195,37 @@ class Decoded(NamedTuple):
     """What each row's outcome counts for, with its mask."""
 
 
+class Exact(Protocol):
+    """A GP with its function integrated out, at `points` (draws, size): its flat global sites.
+
+    Outputs are (draws, rows, width), and come in pairs: with the function's doubt, and without.
+    """
+
+    prior: Tensor
+    """The mean and deviation of each site's independent Normal prior: (2, size)."""
+    rows: Batch
+    """The training rows, which it keeps."""
+
+    def evidence(self, points: Tensor, rows: Batch, grad: bool = True) -> list[Tensor]:
+        """log p(rows | point), and its gradient if wanted."""
+
+    def starts(self, rows: Batch, score: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        """Points from which to seek the highest score."""
+
+    def outputs_at(self, points: Tensor, x: Tensor, given: Batch | None = None) -> list[Tensor]: ...
+    def left_out(self, points: Tensor) -> list[Tensor]:
+        """Of each training row, given the others."""
+
+    def one_by_one(self, points: Tensor, rows: Batch) -> Tensor:
+        """The outputs, with the doubt, of each row given those before it."""
+
+    def paths(self, points: Tensor, x: Tensor, count: int, prior: bool = False) -> Tensor:
+        """The outputs (draws, rows, count, width) along whole functions."""
+
+    def described(self, points: Tensor, per: Tensor | float = 1.0) -> Weights:
+        """The values that have a meaning, in the user's units, each input's over `per`."""
+
+
 class Model(Protocol):
     """A Pyro program `model(x, y)`. Its meaning is that of this call, and of nothing else.
 
@@ -216,6 +251,9 @@ class Model(Protocol):
     """Above one, training maximises the importance-weighted bound."""
     encodes_gaps: bool
     """Whether `propose` is close to the posterior of a row with gaps, as it is of a whole one."""
+
+    exact: Exact | None
+    """Set if rows are not independent given the global sites. Predictions then go through it."""
 
     def __call__(self, x: Tensor, y: Tensor | None = None) -> Any: ...
     def state_dict(self) -> dict[str, Tensor]: ...

@@ -11,7 +11,7 @@ import torch
 from tqdm.auto import tqdm
 
 from guides.catalogue import Choice, GuideLike
-from zoo.api import programs, sampling
+from zoo.api import exact, programs, sampling
 from zoo.api.settings import of_training
 from zoo.contracts import Batch
 from zoo.data.messages import listing
@@ -136,7 +136,7 @@ def fit(
     model: a recipe, such as `zoo.BNN()` or `zoo.VAE(latent=8)`. Or any Pyro model, whose `data` is
         a dict or table of its arguments, and whose `target` is the one that is observed.
     guide: one of `guides.names()`, a guide class, a `functools.partial` of one, or "auto".
-        "nuts" samples a small BNN or your own model: `members` chains of `steps` draws each.
+        "nuts" samples a small BNN, an exact GP or your own model: `members` chains of `steps`.
     data: an array, a tensor, a pandas or Polars frame, or a path.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
@@ -174,7 +174,12 @@ def fit(
     require_flag("standardize", standardize)
     require_flag("progress", progress)
     name = guide if isinstance(guide, str) else None
-    reading = {"target": target, "drop": drop, "types": types, "standardize": standardize}
+    reading: dict[str, Any] = {
+        "target": target,
+        "drop": drop,
+        "types": types,
+        "standardize": standardize,
+    }
     if (checkpoint is not None or ranks.size > 1) and (
         name == "nuts" or not isinstance(model, Recipe)
     ):
@@ -201,11 +206,15 @@ def fit(
     with ExitStack() as closing:
         with isolated(seed):
             if model.reads_sequences:
-                given = sequences.describe(model, data, y, **reading)
+                given = sequences.describe(model, data, y, time, **reading)
             elif not roles and (stream := Stream.of(model, data, y, ranks)):
                 given = stream.describe(model, seed, closing, **reading)
             else:
                 given = columns.describe(model, data, y, roles, **reading)
+            again = partial(columns.describe, data=data, y=y, roles=roles, **reading)
+            unseen = None if held is None else partial(_validation_rows, held=held)
+            if found := exact.record(model, named, given, again, options, progress, unseen):
+                return fit_of(found)
             if len(parts := split_tallies(given.rows)) > len(given.rows):
                 given = given._replace(rows=parts, layout=replace(given.layout, rows=len(parts)))
             if held is not None:
@@ -256,8 +265,9 @@ def fit(
 
 def _check_rows(model: Any, roles: Mapping[str, Any], held: Any) -> None:
     recipe = isinstance(model, Recipe) and not model.reads_sequences
-    if roles and (not recipe or model.is_latent):
-        raise DataError(f"`{next(iter(roles))}` applies to a BNN or a DeepGP. Leave it out.")
+    others = [role for role in roles if role != "time" or not getattr(model, "reads_sequences", 0)]
+    if others and (not recipe or model.is_latent):
+        raise DataError(f"`{others[0]}` applies to a BNN or a DeepGP. Leave it out.")
     if held is not None and not recipe:
         raise DataError("`validation` takes rows only for a table or images. Give a share of them.")
 

@@ -1,8 +1,11 @@
 """`zoo.fit(model, "nuts", ...)`: the yardstick that shows what a guide loses."""
 
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from guides.catalogue import Choice
+from zoo.api import exact
 from zoo.api.settings import of_model
 from zoo.data.messages import listing
 from zoo.errors import DataError, notify
@@ -29,8 +32,12 @@ def sample(
     model: Recipe, data: Any, y: Any, options: Options, progress: bool, **reading: Any
 ) -> Record:
     """`steps` is the number of draws in a chain, and `members` the number of chains."""
-    if model.for_sampler is None:
-        raise DataError(f"nuts samples only a small BNN, not a {type(model).__name__}. {_INSTEAD}.")
+    refusal = DataError(
+        f"nuts samples only a small BNN or an exact GP, not this {type(model).__name__}. "
+        f"{_INSTEAD}."
+    )
+    if model.is_latent or model.reads_sequences:
+        raise refusal
     draws, seed, where = int(options.steps or DRAWS), int(options.seed), options.where()
     require("steps", draws, draws >= FEWEST_DRAWS, f"at least {FEWEST_DRAWS} for nuts")
     chains = CHAINS if isinstance(options.members, str) else int(options.members)
@@ -44,11 +51,18 @@ def sample(
         notify(
             f"nuts takes every row at every step and tunes itself: it ignores {listing(unused)}."
         )
+    describe = partial(columns.describe, data=data, y=y, **reading)
+    choice = Choice(Draws, {"count": draws})
     with isolated(seed):
-        schema, layout, batch, *_ = columns.describe(model, data, y, **reading)
+        schema, layout, batch, *_ = given = describe(recipe=model)
+        plain = replace(options, members=chains, batch_size=None, validation=0)
+        if found := exact.record(model, choice, given, describe, plain, progress):
+            return found
+        if model.for_sampler is None:
+            raise refusal
         recipe = model.for_sampler(layout)
         _check_size(recipe.program(layout).sites.size, layout.rows)
-        spec = MemberSpec(recipe, layout, Choice(Draws, {"count": draws}), False)
+        spec = MemberSpec(recipe, layout, choice, False)
         rows = batch.to(where)
         members, history, path = sampled(spec, rows, chains, kl_weight, options.compile, progress)
     pool(members, rows)

@@ -10,7 +10,7 @@ from zoo.cli.explore import demo, list_choices
 from zoo.cli.fit import fit
 from zoo.cli.generate import generate, impute
 from zoo.cli.judge import compare, report
-from zoo.cli.predict import evaluate, explain, predict, simulate
+from zoo.cli.predict import evaluate, explain, forecast, predict, simulate
 from zoo.cli.wording import as_flags
 from zoo.errors import Notice, TrainingError
 
@@ -54,6 +54,7 @@ def _show_once(shown: set[str], message: Any, category: type[Warning], *_: Any) 
     commands=[
         fit,
         predict,
+        forecast,
         evaluate,
         explain,
         generate,

@@ -70,6 +70,7 @@ RECIPE: Flags = {
     "--lengthscale": _NUMBER | {"help": "Fix the kernel's lengthscale."},
     "--variance": _NUMBER | {"help": "Fix the kernel's variance."},
     "--horizon": _COUNT | {"help": "Steps that a training window runs free."},
+    "--linear/--no-linear": {"default": None, "help": "Whether it adds to a linear system."},
     "--lags": _COUNT | {"help": "Past steps that a recurrent model sees."},
 }
 

@@ -1,4 +1,4 @@
-"""`zoo predict`, `evaluate`, `explain` and `simulate`: what a saved fit says of outcomes."""
+"""`zoo predict`, `forecast`, `evaluate`, `explain` and `simulate`: a saved fit's outcomes."""
 
 from pathlib import Path
 from typing import Any
@@ -7,13 +7,16 @@ import click
 from click import option
 
 import zoo
-from zoo.cli.files import check_table_output, saved_fit, source, table_output
+from zoo.cli.files import check_table_output, refuse_overwriting, saved_fit, source, table_output
 from zoo.cli.options import PARSING, flags
 from zoo.cli.values import PathType, levels
 from zoo.errors import DataError
 
 _draws = option("--draws", type=int, metavar="N", help="Weight draws to mix.")
 _level = option("--level", default=0.9, metavar="X", help="Of the interval from low to high.")
+_quantiles = option(
+    "--quantiles", type=levels, metavar="Q,Q", help="Adds a column for each, such as 0.1,0.9."
+)
 _seed = option("--seed", default=0, metavar="N", help="Of the draws.")
 
 
@@ -22,7 +25,7 @@ _seed = option("--seed", default=0, metavar="N", help="Of the draws.")
 @click.argument("data", type=PathType())
 @table_output
 @_level
-@option("--quantiles", type=levels, metavar="Q,Q", help="Adds a column for each, such as 0.1,0.9.")
+@_quantiles
 @_draws
 @_seed
 @flags(PARSING)
@@ -42,6 +45,47 @@ def predict(
     check_table_output(output, path, data)
     prediction = _with_outcome(path).predict(source(data, parsing), draws=draws, seed=seed)
     write_table(prediction.to_frame(level, quantiles=quantiles or ()), output)
+
+
+@click.command()
+@saved_fit
+@click.argument("count", metavar="[STEPS]", type=int, required=False)
+@option("--steps", "-n", type=int, metavar="N", help="How many times ahead, in place of STEPS.")
+@table_output
+@option("--plot", type=PathType(), help="Draw a fan chart in this .png, .svg or .pdf file.")
+@_level
+@_quantiles
+@_draws
+@_seed
+def forecast(
+    path: Path,
+    count: int | None,
+    steps: int | None,
+    output: Path | None,
+    plot: Path | None,
+    level: float,
+    quantiles: tuple[float, ...] | None,
+    draws: int | None,
+    seed: int,
+) -> None:
+    """Carry a fit with --time on for STEPS, with error bars. Prints CSV unless -o is given."""
+    from zoo.data import write_table
+    from zoo.runtime.files import replacing
+
+    check_table_output(output, path)
+    refuse_overwriting(plot, path)
+    if (count is None) == (steps is None):
+        raise DataError("Say once how far to go, as in `zoo forecast FIT 12`.")
+    if plot and plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise DataError(f"A chart is a .png, .svg or .pdf file, and {plot} is none of them.")
+    if "time" not in (fit := zoo.load(path)).settings:
+        raise DataError(f"{path} was fitted without --time, so it has no coming times.")
+    ahead = fit.forecast(steps if count is None else count, draws=draws, seed=seed)
+    table = ahead.to_frame(level, quantiles=quantiles or ()).reset_index(allow_duplicates=True)
+    if plot:
+        with replacing(plot) as scratch:
+            ahead.plot().savefig(scratch, format=plot.suffix[1:].lower())
+    write_table(table, output)
 
 
 def _with_outcome(path: Path) -> Any:

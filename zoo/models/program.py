@@ -44,7 +44,7 @@ class Program(PyroModule):
 
     vectorised, has_paths, encodes_gaps, is_linear = True, False, False, False
     beta, importance_samples = 1.0, 1
-    outputs = moments = importance_bound = simulate = None  # type: Any
+    outputs = moments = importance_bound = simulate = exact = None  # type: Any
 
     def __init__(self, layout: Layout, likelihood: Likelihood) -> None:
         super().__init__(name=type(self).__name__)

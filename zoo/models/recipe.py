@@ -124,6 +124,14 @@ class Recipe:
         """The recipe with its architecture chosen. `compact` asks for few weights."""
         return self._settled(noise="per-column")
 
+    def exact(self, layout: Layout) -> tuple[Self, bool] | None:
+        """The recipe settled as an `Exact` model, if it can be, and whether that is of a series."""
+        return None
+
+    def shaped(self, layout: Layout, rows: Batch) -> Layout:
+        """With what an exact model must know of its rows in order to be built."""
+        return layout
+
     def program(self, layout: Layout, learn_prior: bool = False) -> Program:
         """The model of a settled recipe."""
         raise NotImplementedError

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +10,6 @@ from torch.nn.functional import pad
 
 from zoo.contracts import Batch
 from zoo.data.series import check_long_enough
-from zoo.models.likelihood import Likelihood
 
 
 def lagged(values: Tensor, lags: int) -> Tensor:
@@ -77,7 +77,7 @@ def window(controls: Tensor, history: Tensor | None, lags: int, outcomes: int) -
     return torch.cat([steps[:1].expand(lags, -1) if history is None else history, steps])[None]
 
 
-def disturbed(likelihood: Likelihood, variance: Tensor) -> Likelihood:
+def disturbed(likelihood: Any, variance: Tensor) -> Any:
     """A view of a likelihood of one Normal or Student-t family, with this variance added.
 
     Recalibration widens both parts alike.

@@ -20,7 +20,7 @@ HeldOutPredictions = dict[str, np.ndarray]
 
 Always `log_density`, and perhaps `train_log_density`, of some training rows. If the fit `predicts`,
 also `y` and `log_ratio`; for numbers `pit`, `mean`, `std` and `crps`; for classes `probs{column}`.
-Rows that have a `group` keep it.
+Rows keep a `group` or a `time`, with the first of those times as their `origin`.
 """
 
 _DRAWS, _STRANGERS, _SAMPLES, _AT_ONCE = 48, 16, 128, 1 << 18
@@ -87,13 +87,16 @@ def gather(
     most: int = 10_000,
     draws: int = _DRAWS,
     calibration: Calibration | None = None,
+    posterior: PosteriorPredictive | None = None,
 ) -> HeldOutPredictions:
     """What these rows show about these members."""
-    model, posterior = members[0].model, quick_posterior(members, draws)
+    model, posterior = members[0].model, posterior or quick_posterior(members, draws)
     rows = shuffled(by_weight(rows), most if predicts(model.layout) else 500)
     classes, parts = model.layout.classes, []
     if rows.group is not None:
         parts.append({"group": rows.group})
+    if rows.time is not None:
+        parts.append({"time": rows.time, "origin": rows.time.min().expand(len(rows))})
     if trained_on is not None:
         trained_on = by_weight(trained_on)
         if trained_on.group is not None and rows.group is not None:  # as new as the others

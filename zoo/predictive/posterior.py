@@ -13,6 +13,7 @@ from zoo.contracts import Batch, Model, Weights
 from zoo.models.handlers import traced
 from zoo.models.likelihood import Likelihood
 from zoo.predictive.conformal import CalibratedMixture, Calibration
+from zoo.predictive.exact import exact_mixture
 from zoo.predictive.marginal import MarginalMixture
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.new_labels import group_normals, has_new_labels, picks, with_picks
@@ -135,19 +136,28 @@ class PosteriorPredictive:
         blocks = [block for i in range(len(self.members)) for block in self._weights(i)]
         return {name: torch.cat([block[name] for block in blocks]) for name in blocks[0]}
 
+    def points(self) -> Tensor:
+        """The same, flat: (draws, size)."""
+        return torch.cat([own.flatten(1) for own in self.weights().values()], 1).double()
+
     def chunks(self, rows: int, per_row: int = 0) -> Iterator[slice]:
         """Slices of the rows that fit in memory, with `per_row` further values for each."""
         width = self.members[0].model.likelihood.width
         size = max(1, _OUTPUTS // (self.draws * self.noise.shape[1] * width + per_row))
+        if self.members[0].model.exact and self.layout.clock:  # A path is drawn in one piece.
+            size = max(rows, 1)
         return (slice(start, start + size) for start in range(0, rows, size))
 
     def mixture(self, rows: Batch, encoded: bool = False, noise: Tensor | None = None) -> Mixture:
         """The predictive distribution. If `encoded`, latents are reweighted encoder draws."""
         rows = rows.to(self.device)
-        if self.members[0].model.moments and not self._mean_weights:
+        if (first := self.members[0]).model.exact:
+            how = self._plan[0][0][1], first.guide is None, self._mean_weights
+            found = exact_mixture(first.model, self.points(), rows.x, *how)
+        elif first.model.moments and not self._mean_weights:
             members = [self._moments(index, rows) for index in range(len(self.members))]
             paths = partial(self._drawn, rows, encoded, noise)
-            found: Mixture = MarginalMixture.of(members, paths, rows.event)
+            found = MarginalMixture.of(members, paths, rows.event)
         else:
             found = self._drawn(rows, encoded, noise)
         return found if self.calibration is None else CalibratedMixture.of(found, self.calibration)
@@ -273,7 +283,7 @@ def generate(
         first = int(torch.randint(len(members), ()))
         groups = torch.randperm(len(rows)).tensor_split(min(len(rows), 32 * len(members)))
         whole = None  # A calibration is of the whole mixture, and so is a group's spread.
-        if calibration or rows.group is not None:
+        if calibration or rows.group is not None or members[0].model.exact:
             whole = PosteriorPredictive(members, calibration=calibration)
         for index, own in enumerate(groups, first):
             member, own_seed = members[index % len(members)], int(torch.randint(2**62, ()))

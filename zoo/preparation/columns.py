@@ -97,8 +97,18 @@ def describe(
         roles=tuple(found),
         groups=0 if rows.group is None else int(rows.group.max()) + 1,
         standardized=bool(reading["standardize"]),
+        **_clock(schema),
     )
     return TrainingData(schema, layout, replace(rows, y=values))
+
+
+def _clock(schema: Schema) -> dict[str, Any]:
+    time, table = dict(schema.roles).get("time"), schema.inputs
+    if time is None or time.classes or not isinstance(table, Table) or time.name not in table.names:
+        return {}
+    column = table.columns[at := table.names.index(time.name)]
+    seasons = tuple((period / column.scale,) for period in column.cycles)
+    return {"clock": tuple(np.flatnonzero(table.owners == at).tolist()), "seasons": seasons}
 
 
 def _input_units(codec: Any) -> tuple[float, ...]:

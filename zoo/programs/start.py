@@ -57,7 +57,7 @@ class Normal(NamedTuple):
         return float(offsets.abs().max()) if len(offsets) else 0.0
 
 
-def _noise(size: int, count: int, dense: bool) -> Tensor:
+def opposite_pairs(size: int, count: int, dense: bool) -> Tensor:
     """Opposite pairs, whose covariance (or its diagonal) is exactly the identity."""
     half = torch.randn(max(count // 2, size * dense), size, dtype=torch.float64)
     half = torch.linalg.qr(half)[0] if dense else half / half.norm(dim=0)
@@ -197,7 +197,7 @@ def _check_proper(density: Density, normal: Normal) -> None:
 def modes(density: Density) -> list[Normal]:
     """A Normal for each separate mode that holds some mass, best first. Use `isolated`."""
     joint, found = density.joint, list[Normal]()
-    noise = _noise(joint.size, max(density.width, 8), _is_dense(density))
+    noise = opposite_pairs(joint.size, max(density.width, 8), _is_dense(density))
     for attempt in range(1 if joint.params else _STARTS):
         start = joint.start(from_zero=attempt % 2 == 0) if attempt else joint.point()
         if normal := _settled(density, start, noise, found):

@@ -49,6 +49,7 @@ def _first(obstacles: dict[str, object]) -> str | None:
 def _no_density(first: Member) -> dict[str, object]:
     return {
         "the model has latent values for each row": first.model.sites.latent,
+        "an exact GP's rows are not independent given its kernel": first.model.exact,
         "the guide covers only a GP's inducing values": first.model.has_paths,
         "the guide has no density": not first.shared.has_density,
     }

@@ -7,7 +7,7 @@ import numpy as np
 
 from zoo.contracts import Batch
 from zoo.data import Table
-from zoo.diagnostics import Check, Diagnosis, checks, outcomes, tails
+from zoo.diagnostics import Check, Diagnosis, checks, horizons, outcomes, tails
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, completed, inapplicable, skipped
 from zoo.diagnostics.shift import outline_of, shift
 from zoo.io.record import Record
@@ -45,7 +45,9 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     model, few = record.members[0].model, shuffled(rows, 1000)
     record = replace(record, summary=record.summary | points.standard_units(record, few.y))
     shown = spread_out(few, 500 if predicts(model.layout) else 200)
-    if predictions is None or _plain_normals(record) or model.sites.latent:
+    if predictions is not None and model.exact:  # Its own rows would say nothing of new ones.
+        seen = predictions
+    elif predictions is None or _plain_normals(record) or model.sites.latent:
         seen = gather(record.members, shown)
     else:
         seen = {"log_density": quick_posterior(record.members).log_prob(shown).numpy()}
@@ -54,6 +56,7 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     for column in _plain_normals(record):
         summary[f"shape_scores{column}"] = tails.shape_scores(*_errors(seen, column))
     summary |= outline(record, few) | parameters.unseen_covariance(record, rows)
+    summary |= latest_times(rows)
     if predictions is not None and "pit" in predictions:
         summary["pit_counts"] = pit_counts(predictions)
     record = replace(record, summary=summary)
@@ -65,6 +68,11 @@ def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     if not predicts(model.layout):
         verdicts += points.sample_checks(record, rows)
     return replace(record, held_out=verdicts)
+
+
+def latest_times(rows: Batch) -> dict[str, np.ndarray]:
+    """The part of the summary that a forecast carries on from."""
+    return {} if rows.time is None else {"latest_times": rows.time.unique()[-100:].numpy()}
 
 
 def outline(record: Record, rows: Batch) -> dict[str, np.ndarray]:
@@ -85,6 +93,7 @@ def _plain_normals(record: Record) -> list[int]:
     """The predicted columns whose noise is Normal, with nothing to reshape or hide it."""
     model = record.members[0].model
     reshaped = model.sites.latent or record.calibration or model.likelihood.reads_rows
+    reshaped = reshaped or model.exact
     families = model.layout.families if predicts(model.layout) and not reshaped else ()
     return [column for column, family in enumerate(families) if family == "normal"]
 
@@ -159,6 +168,11 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
     unjudged = skipped("overfitting", none)
     if not predicts(layout):
         return [unjudged if seen else checks.generalisation(*densities)]
+    ahead = []
+    if {"time", "pit"} <= predictions.keys() and not seen:
+        ahead = [horizons.coverage(*(predictions[k] for k in ("pit", "time", "origin")))]
+        if record.members[0].model.exact:  # The errors of one forecast are far from independent.
+            return [horizons.calibration(predictions["pit"]), *ahead]
     if "group" in predictions:
         predictions = _thinned(predictions)
     y, numeric = predictions["y"], np.array(layout.classes) == 0
@@ -191,6 +205,7 @@ def _judge(record: Record, predictions: HeldOutPredictions, seen: bool = False) 
         unjudged if seen else outcomes.overfitting(*densities, len(numeric), calibrated),
         worst,
         _worst(predictive),
+        *ahead,
     ]
 
 

@@ -73,12 +73,14 @@ def effect(
     features = torch.as_tensor(Table((column,)).features(pd.DataFrame({column.name: values})))
     rows, curves = spread_out(rows, _AVERAGED_ROWS), []
     per, weights = exposures(posterior.layout, rows), rows.counts().double().numpy()
-    for point in features:
-        x = rows.x.clone()
-        x[:, own] = point
-        means, probs = _expected(posterior, replace(rows, x=x), outcomes)
-        means = in_user_units(outcomes, means) * (1 if per is None else per)
-        curves.append(np.average(np.concatenate([means, probs], -1), 1, weights))
+    # An exact GP factorises its kernel in each pass, so it takes all the values in one.
+    for points in features.split(len(features) if posterior.members[0].model.exact else 1):
+        moved = Batch.cat([rows] * len(points))
+        moved.x[:, own] = points.repeat_interleave(len(rows), 0)
+        both = (np.split(each, len(points), 1) for each in _expected(posterior, moved, outcomes))
+        for means, probs in zip(*both, strict=True):
+            means = in_user_units(outcomes, means) * (1 if per is None else per)
+            curves.append(np.average(np.concatenate([means, probs], -1), 1, weights))
     labels = {k: c.name for k, c in enumerate(outcomes.columns) if not c.classes}
     classes = [(c, label) for c in outcomes.columns for label in c.classes]
     for k, (c, label) in enumerate(classes, len(outcomes.columns)):

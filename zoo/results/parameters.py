@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils import parameters_to_vector, vector_to_parameters
 
-from zoo.contracts import Batch
+from zoo.contracts import Batch, Exact
 from zoo.data import Table
 from zoo.io.record import Record
 from zoo.models.likelihood import Likelihood
@@ -123,6 +123,8 @@ def summary(record: Record, level: float) -> pd.DataFrame:
     model, outcomes, inputs = record.members[0].model, record.schema.outcomes, record.schema.inputs
     assert isinstance(outcomes, Table)
     table = inputs if isinstance(inputs, Table) else None
+    if model.exact and table is not None:
+        return _frame(_of_a_kernel(record, model.exact, table), level)
     probes = _probes(table, model.layout.example().x[0], model.is_linear)
     x, changes = torch.stack([row for row, _ in probes.values()]), [by for _, by in probes.values()]
     rows = Batch.of_inputs(x)
@@ -164,6 +166,25 @@ def summary(record: Record, level: float) -> pd.DataFrame:
         name + "_" * (name in named): draws
         for name, draws in _described(likelihood, outcomes, theta, errors).items()
     }
+    return _frame(named, level)
+
+
+def _of_a_kernel(record: Record, model: Exact, table: Table) -> dict[str, Tensor]:
+    """A date's lengths are in days. Where a column has several values, they are numbered."""
+    columns, found = [table.columns[at] for at in table.owners], {}
+    points = PosteriorPredictive(record.members, chain_draws(record.members) or _DRAWS).points()
+    dated = [c.kind == "date" and c not in columns[:at] for at, c in enumerate(columns)]
+    for name, draws in model.described(points, torch.tensor(dated) * (_DAY - 1) + 1).items():
+        by_input = name in ("lengthscale", "period")
+        labels = [f"{name}[{c.name}]" for c in columns] if by_input else [name]
+        labels *= draws.shape[1] // len(labels)
+        for at, label in enumerate(labels):
+            number = f" {labels[: at + 1].count(label)}" * (labels.count(label) > 1)
+            found[label + number] = draws[:, at]
+    return found
+
+
+def _frame(named: dict[str, Tensor], level: float) -> pd.DataFrame:
     lines = [_row(draws.numpy(), level) for draws in named.values()]
     return pd.DataFrame(
         lines, pd.Index(list(named), name="parameter"), ["mean", "sd", "low", "high"]

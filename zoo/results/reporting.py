@@ -7,7 +7,7 @@ from zoo.data import Table
 from zoo.diagnostics import Diagnosis, drivers, page, plots, traces
 from zoo.io.record import Record
 from zoo.predictive.held_out import predicts, spread_out
-from zoo.results import explaining
+from zoo.results import explaining, forecasting
 from zoo.results.approximation import chain_draws
 from zoo.results.diagnosing import pit_counts
 
@@ -24,7 +24,8 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
         if counts is not None or (predicts(layout) and not all(layout.classes)):
             counts, which = pit_counts(fit._held_out(data, y)), "the outcomes given"
     elif record.data is not None:
-        figures["The fit on its training rows, which flatter it"] = fit.plot()
+        flattered = "The fit on its training rows, which flatter it"
+        figures["A forecast" if forecasting.is_series(record, None) else flattered] = fit.plot()
     elif layout.inputs is None:
         figures["Samples"] = fit.plot()
     if predicts(layout) and not layout.lengths and isinstance(record.schema.inputs, Table):
@@ -48,7 +49,7 @@ def write(path: Path, fit: Any, record: Record, diagnosis: Diagnosis, data: Any,
 
 
 def _drivers(fit: Any, record: Record, data: Any, y: Any) -> dict[str, Any]:
-    if data is None and record.data is None:
+    if (data is None and record.data is None) or forecasting.is_series(record, None):
         return {}
     rows = spread_out(fit._rows(data, y), _EXPLAINED_ROWS)
     inputs = explaining.table_of(record.schema)
@@ -57,6 +58,8 @@ def _drivers(fit: Any, record: Record, data: Any, y: Any) -> dict[str, Any]:
     posterior = fit._for_rows(rows, None, "draws", 0)
     if record.members[0].model.sites.latent:  # Each of its draws takes many latents.
         posterior = fit._posterior(None, 0, samples=16)
+    elif record.members[0].model.exact:
+        posterior = fit._posterior(24, 0)
     importance = explaining.importance(posterior, record.schema, rows, 0.9)
     names = [name for name in importance.index if name in inputs.names][:_EFFECTS]
     few = spread_out(rows, 100)

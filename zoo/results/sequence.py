@@ -10,9 +10,12 @@ from torch import Tensor
 
 from zoo.contracts import Batch
 from zoo.data import Table
+from zoo.data.calendar import as_index, usual_step
 from zoo.data.messages import listing
-from zoo.data.series import check_long_enough, encode_series, in_order, paired
-from zoo.diagnostics import Check, Diagnosis, plots, runs
+from zoo.data.series import Steps, check_long_enough, encode_series, in_order, paired
+from zoo.data.spacing import Spaced, slots_of, spaced
+from zoo.data.spelling import find
+from zoo.diagnostics import Check, Diagnosis, horizons, plots, runs
 from zoo.diagnostics.diagnosis import completed, skipped
 from zoo.errors import DataError
 from zoo.io.record import Record
@@ -24,11 +27,15 @@ from zoo.predictive.simulation import Simulation, window_after
 from zoo.preparation.encoding import in_user_units, scales
 from zoo.results import diagnosing, exporting
 from zoo.results.fit import Fit
+from zoo.results.forecasting import Forecast, coming_times
 from zoo.results.prediction import Prediction
 from zoo.results.scoring import scores_of
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+_REMEMBERED = 500
+"""The steps from which a forecast takes its start and its level."""
 
 
 class SequenceFit(Fit):
@@ -58,9 +65,47 @@ class SequenceFit(Fit):
             It may be a pair (controls, y). Without it the start is as uncertain as training's.
         steps: how far to run a fit that has no controls.
         """
-        x, index = self._controls(controls, steps)
-        simulation = self._simulation([self._window(x, history)], draws, seed)
-        return Prediction(simulation, Batch.of_inputs(simulation.steps), self._outcomes, index)
+        timed = self._spaced(controls, None)
+        x, index = self._controls(controls if timed is None else timed.table, steps)
+        simulation = self._simulation([self._window(x, history, timed)], draws, seed)
+        rows = simulation.steps
+        if timed is not None:
+            rows, index = rows[timed.slots], as_index(dict(self.schema.roles)["time"], timed.times)
+        return Prediction(simulation, Batch.of_inputs(rows), self._outcomes, index)
+
+    def forecast(self, steps: int, *, draws: int | None = None, seed: int | None = 0) -> Forecast:
+        """For a fit with `time` and no controls, the run on from the last training sequence."""
+        record, times = self._record, coming_times(self._record, steps)
+        if isinstance(codec := self.schema.inputs, Table):
+            raise DataError(f"This fit needs the controls {listing(codec.names)}. Use simulate.")
+        later = dict(self.schema.roles)["time"].values(times.to_series())
+        slots = slots_of(np.r_[record.summary["latest_times"][-1], later], self._step)[1:] - 1
+        y = torch.as_tensor(record.summary["latest_outcomes"])
+        window = self.model.window(torch.zeros(slots[-1] + 1, 0), Batch(y[:, :0], y))
+        simulation = self._simulation([window], draws, seed)
+        rows = Batch.of_inputs(simulation.steps[slots])
+        return Forecast(Prediction(simulation, rows, self._outcomes, times), record)
+
+    @property
+    def _step(self) -> float:
+        return usual_step(self._record.summary["latest_times"])
+
+    def _spaced(self, table: Any, y: Any) -> Spaced | None:
+        """If the fit has a `time` and so has the table. Otherwise its rows are the steps."""
+        if table is None or not (column := dict(self.schema.roles).get("time")):
+            return None
+        table = self.schema.read(table, empty_rows=False)
+        if not isinstance(table, pd.DataFrame) or not len(table):
+            return None
+        if not find([column.name], list(map(str, table.columns)))[0]:
+            return None
+        return spaced(table, y, column, self._outcomes.names, self._step)
+
+    def _encoded(self, pairs: list[tuple[Any, Any]]) -> tuple[list[Steps], Spaced | None]:
+        """The sequences, and the spacing of the last."""
+        found = [self._spaced(*pair) for pair in pairs]
+        pairs = [own[:2] if own else pair for own, pair in zip(found, pairs, strict=True)]
+        return encode_series(self.schema, pairs), found[-1]
 
     def _controls(self, controls: Any, steps: int | None) -> tuple[Tensor, pd.Index]:
         require_count("steps", steps, optional=True)
@@ -79,17 +124,22 @@ class SequenceFit(Fit):
             raise DataError(f"steps is {steps}, but the controls have {len(x)} rows. Leave it out.")
         return x, codec.index(controls)
 
-    def _window(self, controls: Tensor, history: Any) -> Tensor:
-        return self.model.window(controls, self._history(history))
+    def _window(self, controls: Tensor, history: Any, after: Spaced | None) -> Tensor:
+        return self.model.window(controls, self._history(history, after))
 
-    def _history(self, history: Any) -> Batch | None:
+    def _history(self, history: Any, after: Spaced | None) -> Batch | None:
         if history is None:
             return None
         is_pair = isinstance(history, tuple) and len(history) == 2 and self.schema.inputs
         try:
-            ((x, y),) = encode_series(self.schema, [history if is_pair else (history, None)])
+            ((x, y),), timed = self._encoded([history if is_pair else (history, None)])
         except DataError as error:
             raise DataError(f"The history needs the controls and the outcomes. {error}") from error
+        if timed and after:
+            gap = round((after.times.min() - timed.times.max()) / self._step) - 1
+            if not 0 <= gap <= len(y):
+                raise DataError("The history must end shortly before the first time that follows.")
+            x, y = np.pad(x, ((0, gap), (0, 0)), "edge"), np.r_[y, np.nan * y[:gap]]
         lags = self.model.lags
         if len(y) < lags:
             raise DataError(
@@ -106,18 +156,18 @@ class SequenceFit(Fit):
 
     def _scored(self, data: Any, y: Any, history: Any = None) -> tuple[list[Tensor], Tensor]:
         """What to simulate of `data` or the training sequences, and its outcomes."""
-        lags = self.model.lags
+        lags, timed = self.model.lags, None
         if data is None and (y is None or self.schema.inputs):
             sequences = apart(self._rows(data, y), self.model.layout.lengths)
         else:
-            encoded = encode_series(self.schema, paired(data, y))
+            encoded, timed = self._encoded(paired(data, y))
             sequences = [Batch(*map(torch.as_tensor, own)) for own in encoded]
         if history is None:
             check_long_enough([len(own) for own in sequences], lags)
             windows = [window_after(self.model, own, lags) for own in sequences]
             values = torch.cat([own.y[lags:] for own in sequences])
         elif len(sequences) == 1:
-            windows, values = [self._window(sequences[0].x, history)], sequences[0].y
+            windows, values = [self._window(sequences[0].x, history, timed)], sequences[0].y
         else:
             raise DataError("A history leads up to one sequence, and the data has several.")
         if values.isnan().all():
@@ -192,11 +242,17 @@ class SequenceFit(Fit):
 def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
     """A new fit's record, with the verdicts on the ends of its sequences that were held out."""
     assert record.data is not None
+    last = apart(record.data, record.spec.layout.lengths)[-1]
     record = replace(record, summary=diagnosing.outline(record, shuffled(record.data, 1000)))
+    if last.time is not None:
+        record.summary.update(diagnosing.latest_times(last[~last.time.isnan()]))
+        if record.schema.inputs is None:
+            record.summary["latest_outcomes"] = last.y[-_REMEMBERED:].numpy()
     if predictions is None:
         why = "No steps were held out. Pass a sequence that the fit has not seen to diagnose()."
         return replace(record, held_out=[skipped(n, why) for n in ("signal", "calibration")])
     found = _judge(record, predictions, record.settings["recalibrated"])
+    found.append(horizons.coverage(*(predictions[k] for k in ("backtest_pit", "time", "origin"))))
     summary = record.summary | {"pit_counts": diagnosing.pit_counts(predictions)}
     return replace(record, held_out=found, summary=summary)
 

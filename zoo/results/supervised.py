@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -14,17 +15,18 @@ from zoo.data import Table
 from zoo.data.reading.sources import native
 from zoo.diagnostics import Diagnosis, plots
 from zoo.errors import DataError
-from zoo.options import require_level, require_one_of
+from zoo.options import require_count, require_level, require_one_of
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.new_labels import has_new_labels
 from zoo.predictive.posterior import PosteriorPredictive, generate
 from zoo.preparation.encoding import exposures, in_user_units, with_roles
-from zoo.results import diagnosing, explaining, parameters
+from zoo.results import diagnosing, explaining, forecasting, parameters
 from zoo.results.calibrating import calibrated
 from zoo.results.fit import Fit
 from zoo.results.generating import inputs_for
 from zoo.results.prediction import Prediction
 from zoo.results.scoring import scores_of
+from zoo.results.suggesting import suggested
 from zoo.results.updating import updated
 
 if TYPE_CHECKING:
@@ -89,6 +91,39 @@ class OutcomeFit(Fit):
         """
         rows, index = self._inputs(data, roles)
         return Prediction(self._for_rows(rows, draws, weights, seed), rows, self._outcomes, index)
+
+    def forecast(
+        self, steps: int, *, draws: int | None = None, seed: int | None = 0
+    ) -> forecasting.Forecast:
+        """For a fit with `time` and no other input, the prediction for the coming times.
+
+        Its `sample` gives whole paths, and its `plot` a fan chart.
+        """
+        return forecasting.forecast(
+            self._record, steps, partial(self.predict, draws=draws, seed=seed)
+        )
+
+    def suggest(self, candidates: Any, n: int = 1, goal: str = "min", **roles: Any) -> np.ndarray:
+        """Positions of the `n` candidates to try next, in search of the least or greatest outcome.
+
+        They have the greatest expected improvement, each given that the ones before it are tried.
+        """
+        require_count("n", n)
+        require_one_of("goal", goal, ("min", "max"))
+        (column, *others), exact = self._outcomes.columns, self.model.exact
+        if others or column.classes:
+            raise DataError("suggest needs a fit with one outcome, which is a number.")
+        prediction = self.predict(candidates, draws=None if n == 1 else max(256, 4 * n), **roles)
+        if n > len(prediction):
+            raise DataError(f"n is {n}, but there are only {len(prediction)} candidates.")
+        sign, best = (1, column.low) if goal == "min" else (-1, column.high)
+        if rows := (exact.rows if exact else self._record.data):  # The best seen may be only luck.
+            rows = rows[(sign * rows.y[:, 0]).argsort()[:200]]
+            tried = Prediction(
+                self._posterior(None, 0), rows, self._outcomes, pd.RangeIndex(len(rows))
+            )
+            best = sign * (sign * tried.mean).min()
+        return suggested(prediction, best, sign, int(n))
 
     def evaluate(
         self,
@@ -173,7 +208,13 @@ class OutcomeFit(Fit):
         return result[:, 0] if isinstance(result, np.ndarray) and result.shape[1] == 1 else result
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
-        """Predictions against `data` or the training rows, or the loss if the fit has neither."""
+        """Predictions against `data` or the training rows, or the loss if the fit has neither.
+
+        Of a series, it is a fan chart: of `data`, or of a forecast.
+        """
+        if forecasting.is_series(self._record, data):
+            rows = None if data is None else self._rows(data, y)
+            return forecasting.chart(self._record, self._posterior(None, 0), rows, self.predict)
         if data is None and self._record.data is None:
             return plots.loss(
                 self.history["loss"], held_out=self._record.summary.get("held_out_scores")

@@ -20,6 +20,7 @@ from zoo.preparation.encoding import scored_rows, tamed
 from zoo.results import finishing
 from zoo.results.approximation import chain_draws, mixed
 from zoo.results.diagnosing import examined
+from zoo.results.exact import refitted
 from zoo.runtime.isolation import isolated
 from zoo.training.loop import TrainingLoop
 from zoo.training.member import Member, MemberSpec
@@ -56,6 +57,8 @@ def updated(record: Record, data: Any, y: Any, given: Mapping[str, Any]) -> Reco
         layout, roles=tuple(rows.fields())[2:], groups=len(groups.classes) if groups else 0
     )
     spec = replace(record.spec, layout=layout)
+    if record.members[0].model.exact:
+        return refitted(schema, spec, rows, settings)
     if chain_draws(record.members):
         with isolated(settings["seed"]):
             options = len(record.members), settings["kl_weight"], settings["compile"]

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -196,4 +197,8 @@ def cross_fitted(folds: Sequence[Fold], trained_on: Batch) -> HeldOutPredictions
             correction.apply(fold.members)
             parts.append(gather(*fold, trained_on[half:500:2] if fold is judged[0] else None))
             none.apply(fold.members)
-    return joined(parts)
+    found = joined(parts)
+    if "time" in found:  # Both halves of a fold have its origin.
+        origins = np.sort([float(rows.time.min()) for _, rows in folds if rows.time is not None])
+        found["origin"] = origins[origins.searchsorted(found["time"], "right") - 1]
+    return found

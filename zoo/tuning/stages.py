@@ -130,6 +130,8 @@ class Tuner:
         """What is scored should be a mixture: of all members, or of two where rows are scarce."""
         held_out, run = self.plan.held_out, self.run
         wanted = 1 if held_out >= _ENOUGH_ROWS else max(1, len(run.members) // 2)
+        if run.data.time is not None:  # Each is a backtest, and one origin would say little.
+            wanted = len(run.members)
         return max(1, min(wanted, len(run.data) // held_out))
 
     def stage(self, steps: int, name: str, rates: Tensor | None = None) -> Trial:

@@ -6,11 +6,13 @@ Windows overlap, so a random fold of them would hold nothing that training had n
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.contracts import Batch
 from zoo.models.windows import apart, spans
+from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.simulation import Simulation, window_after
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
@@ -20,7 +22,7 @@ from zoo.tuning.stages import Plan, Result, Tuner
 _COVERAGE = 0.85
 """Noise is widened until 90% intervals cover this much. A tail is short and its errors are alike,
 and the finished fit has seen more, so a smaller shortfall is no evidence."""
-_WIDENINGS = 25
+_WIDENINGS, _ORIGINS = 25, 4
 
 
 class TailTuner(Tuner):
@@ -46,7 +48,8 @@ class TailTuner(Tuner):
             run.loader.train_on([torch.cat(kept).nonzero()[:, 0]] * len(run.members))
             self._refit(heads)
             pairs = zip(self._sequences, map(len, heads), strict=True)
-            self._windows = [window_after(model, own, at) for own, at in pairs if at < len(own)]
+            self._tails = [(own, at) for own, at in pairs if at < len(own)]
+            self._windows = [window_after(model, own, at) for own, at in self._tails]
 
     def _refit(self, sequences: list[Batch]) -> None:
         """What least squares fits must not see the ends before they are scored either."""
@@ -97,5 +100,18 @@ class TailTuner(Tuner):
             return Result(None, self._none, self.last_gain)
         simulation = Simulation(self.run.updated(), self._windows)
         correction, predictions = self._widened(simulation), simulation.held_out(self._y)
+        predictions |= self._backtests()
         self._refit(self._sequences)
         return Result(predictions, correction, self.last_gain)
+
+    def _backtests(self) -> HeldOutPredictions:
+        """Runs from several origins in the last sequence's tail, with its steps for times."""
+        (sequence, first), members = self._tails[-1], self.run.members
+        origins = range(first, len(sequence), -(-(len(sequence) - first) // _ORIGINS))
+        windows = [window_after(members[0].model, sequence, at) for at in origins]
+        time = np.concatenate([np.arange(at, len(sequence)) for at in origins])
+        origin = np.repeat(origins, len(sequence) - np.array(origins))
+        found = Simulation(members, windows, 4 * len(members)).held_out(
+            sequence.y[time].to(self._y)
+        )
+        return {"backtest_pit": found["pit"], "time": time, "origin": origin}

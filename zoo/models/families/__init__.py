@@ -6,7 +6,7 @@ from zoo.models.families.discrete import Bernoulli, Categorical, NegativeBinomia
 from zoo.models.families.flexible import Flexible
 from zoo.models.families.warped import Warped
 
-__all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "Noise", "Normal", "family_of"]
+__all__ = ["CLASSES", "COUNTS", "FAMILIES", "Family", "LogNormal", "Noise", "Normal", "family_of"]
 
 FAMILIES: dict[str, type[Family]] = {
     "normal": Normal,

@@ -15,13 +15,19 @@ from guides.effects import integrated
 from zoo.contracts import Batch, Guide, Layout, TrainingDefaults, Weights
 from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
-from zoo.models.gp.kernels import Kernel, Periodic, fix
+from zoo.models.gp.dense import Dense
+from zoo.models.gp.exact import ExactModel
+from zoo.models.gp.kernels import KERNELS, Kernel, Periodic, fix
 from zoo.models.gp.recipe import GPRecipe
+from zoo.models.gp.seasons import seasons_of
 from zoo.models.gp.stack import Stack, start_outputs
+from zoo.models.gp.structural import Structural
 from zoo.models.network_program import NetworkProgram
 from zoo.models.priors import Priors
-from zoo.models.program import shortcut
+from zoo.models.program import Program, shortcut
 from zoo.options import is_positive, require
+
+MOST_EXACT_ROWS, MOST_EXACT_INPUTS = 500, 100
 
 
 class DeepGPModel(NetworkProgram):
@@ -59,7 +65,7 @@ class DeepGPModel(NetworkProgram):
         return replace(
             super().defaults(),
             batch_size=min(self.layout.rows, 256),
-            members=1,
+            members=3 if "time" in self.layout.roles else 1,  # one for each backtest
             stage=1500,
             doublings=2,
             kl_weights=(0.3, 1.0) if deep else (1.0,),
@@ -92,12 +98,15 @@ class DeepGPModel(NetworkProgram):
 class DeepGP(GPRecipe):
     """A stack of sparse Gaussian processes, for regression and classification.
 
-    `zoo.fit` gives an `OutcomeFit`.
+    `zoo.fit` gives an `OutcomeFit`. With one layer, one Normal or log-normal outcome and no
+    `inducing`, the GP is exact on up to 500 rows, or with `time` on a series of any length.
 
-    layers: 1 is a sparse GP. "auto" is 2, or 1 if the kernel is linear or has a periodic part.
+    layers: "auto" is 1 if the GP can be exact, or if the kernel is linear or has a periodic or
+        trend part. Otherwise it is 2.
     inducing: how many inducing points each layer has, or rows like the data's, which are then the
         first layer's fixed locations.
-    kernel: "rbf", "matern32", "matern52", "periodic", "linear", or a tuple of them for their sum.
+    kernel: "rbf", "matern32", "matern52", "periodic", "linear", "trend", or a tuple of them for
+        their sum. With `time`, "rbf" and "trend" stand for a trend with seasons and cycles.
     lengthscale: fixes the first layer's, in the inputs' units: one number, or one per input.
     variance: fixes that of each part of the last layer's kernel, in the outcome's units squared.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
@@ -130,12 +139,56 @@ class DeepGP(GPRecipe):
         return self.variance == "auto"
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
-        plain = "periodic" in self.parts or set(self.parts) == {"linear"}
+        plain = {"periodic", "trend"} & {*self.parts} or set(self.parts) == {"linear"}
         inducing = min(layout.rows, 32 if compact else 100)
         return self._settled(layers=1 if plain else 2, inducing=inducing, noise="per-column")
 
-    def program(self, layout: Layout, learn_prior: bool = True) -> DeepGPModel:
-        likelihood, inputs = self.likelihood_for(layout), math.prod(layout.inputs or ())
+    def _is_series(self, layout: Layout) -> bool:
+        free = self.lengthscale == self.variance == "auto"
+        return bool(layout.clock) and free and self.parts in (("rbf",), ("trend",))
+
+    def exact(self, layout: Layout) -> tuple[Self, bool] | None:
+        """Its `inducing` stays "auto", which tells it from a sparse GP."""
+        shape, series = layout.inputs or (), self._is_series(layout)
+        simple = self.layers in ("auto", 1) and self.inducing == "auto"
+        plain = layout.classes == (0,) and self.noise != "input-dependent"
+        small = len(shape) == 1 and shape[0] <= MOST_EXACT_INPUTS
+        cheap = series or layout.rows <= MOST_EXACT_ROWS
+        if not (simple and plain and small and cheap and {*layout.roles} <= {"time"}):
+            return None
+        return self._settled(layers=1, noise="per-column"), series
+
+    def shaped(self, layout: Layout, rows: Batch) -> Layout:
+        if not self._is_series(layout):
+            return layout
+        t, y = rows.x[:, layout.clock[0]].double().numpy(), rows.y[:, 0].double().numpy()
+        y = np.log(y) if layout.families[0] == "log-normal" else y
+        return replace(layout, seasons=seasons_of(t, y, [own[0] for own in layout.seasons]))
+
+    def _exact(self, layout: Layout, inputs: int) -> ExactModel:
+        noise, variance = (None if isinstance(v, str) else v for v in (self.noise, self.variance))
+        if noise and layout.families[0] == "log-normal":
+            noise /= layout.units[0]
+        if self._is_series(layout):
+            return ExactModel(layout, Structural(layout, noise))
+        scales = None
+        if not isinstance(self.lengthscale, str):
+            each = (self._scales(layout, KERNELS[part](inputs), inputs) for part in self.parts)
+            scales = torch.stack(list(each))
+        return ExactModel(layout, Dense(inputs, self.parts, scales, variance, noise))
+
+    def _scales(self, layout: Layout, part: Kernel, inputs: int) -> Tensor:
+        """The given `lengthscale`, in the model's units."""
+        scales = torch.tensor(self.lengthscale).reshape(-1)
+        expected = f"one number, or one for each of the {inputs} inputs that the fit uses"
+        require("lengthscale", self.lengthscale, len(scales) in (1, inputs), expected)
+        return (scales / _lengthscale_units(layout, part)).expand(inputs)
+
+    def program(self, layout: Layout, learn_prior: bool = True) -> Program:
+        inputs = math.prod(layout.inputs or ())
+        if self.inducing == "auto":
+            return self._exact(layout, inputs)
+        likelihood = self.likelihood_for(layout)
         points = self._points(layout, inputs)
         count = self.inducing if points is None else len(points)
         stack = Stack(inputs, likelihood.width, int(self.layers), count, self.parts, learn_prior)
@@ -144,11 +197,8 @@ class DeepGP(GPRecipe):
             first.anchors[:] = points
             fix(first, "moves")
         if not isinstance(self.lengthscale, str):
-            scales = torch.tensor(self.lengthscale).reshape(-1)
-            expected = f"one number, or one for each of the {inputs} inputs that the fit uses"
-            require("lengthscale", self.lengthscale, len(scales) in (1, inputs), expected)
             for part in first.kernels:
-                fix(part, "log_lengthscale", (scales / _lengthscale_units(layout, part)).log())
+                fix(part, "log_lengthscale", self._scales(layout, part, inputs).log())
         if not isinstance(self.variance, str):
             for part in last.kernels:
                 fix(part, "log_variance", 0.0)

@@ -31,7 +31,7 @@ class Kernel(nn.Module):
         return (self.log_variance - 2 * self.log_lengthscale).exp()
 
     def between(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        """(..., n, m) for embeddings (..., n, size) and (m, size)."""
+        """(..., n, m) for embeddings (..., n, size) and (..., m, size)."""
         raise NotImplementedError
 
     def diagonal(self, a: Tensor) -> Tensor:
@@ -63,6 +63,47 @@ class Linear(Kernel):
         return a.to(frequencies.dtype)
 
 
+class Trend(Linear):
+    """v·(1 + Σ a a′ + m²(3M − m)/6), where a = x/ℓ: along each input, the slope is Brownian.
+
+    m and M are the less and the greater of |a| and |a′|, and m is zero if their signs differ. The
+    mean is a cubic spline, which runs on straight with a variance that grows as distance cubed.
+    """
+
+    centre: Tensor
+
+    def __init__(self, inputs: int) -> None:
+        super().__init__(inputs)
+        self.register_buffer("centre", torch.zeros(inputs))
+
+    def embed(self, x: Tensor) -> Tensor:
+        return super().embed(x - self.centre)
+
+    def between(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
+        total = 1 + a @ b.mT
+        for u, v in zip(a[..., None, :].unbind(-1), b[..., None, :, :].unbind(-1), strict=True):
+            less, more = u.abs().minimum(v.abs()) * (u * v > 0), u.abs().maximum(v.abs())
+            total = total + less.square() * (3 * more - less) / 6
+        return total.to(dtype)
+
+    def diagonal(self, a: Tensor) -> Tensor:
+        return 1 + (a.square() + a.abs() ** 3 / 3).sum(-1, keepdim=True)
+
+    def frequencies(self, count: int, size: int) -> Tensor:
+        """Half-Cauchy, with one in each of its equally likely strata."""
+        shares = (torch.arange(FREQUENCIES) + torch.rand(count, size, FREQUENCIES)) / FREQUENCIES
+        return (math.pi / 2 * shares.clamp(1e-4, 1 - 1e-4)).tan()
+
+    def features(self, a: Tensor, frequencies: Tensor) -> Tensor:
+        """Waves of white noise, integrated twice from zero."""
+        each = frequencies.double()[..., None, :, :]
+        angles = a[..., None] * each
+        gain = ((1 + each.square()) / (2 * FREQUENCIES)).sqrt() / each.square()
+        line = torch.nn.functional.pad(a, (1, 0), value=1.0).expand(*angles.shape[:-2], -1)
+        waves = ((own * gain).flatten(-2) for own in (angles.cos() - 1, angles.sin() - angles))
+        return torch.cat([line, *waves], -1).to(frequencies.dtype)
+
+
 class RBF(Kernel):
     """v·exp(−r²/2), with r² = Σ (x − x′)²/ℓ². Its spectrum is Normal (Rahimi and Recht 2007)."""
 
@@ -71,7 +112,7 @@ class RBF(Kernel):
         return (-squared / 2).clamp(min=-25).exp()
 
     def between(self, a: Tensor, b: Tensor, dtype: torch.dtype) -> Tensor:
-        squared = a.square().sum(-1, keepdim=True) + b.square().sum(-1) - 2 * a @ b.mT
+        squared = a.square().sum(-1)[..., None] + b.square().sum(-1)[..., None, :] - 2 * a @ b.mT
         return self.profile(squared.to(dtype))
 
     def diagonal(self, a: Tensor) -> Tensor:
@@ -140,6 +181,7 @@ KERNELS: dict[str, Callable[[int], Kernel]] = {
     "matern52": partial(Matern, degrees=5),
     "periodic": Periodic,
     "linear": Linear,
+    "trend": Trend,
 }
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 import torch
 from torch import Tensor, nn
 
-from zoo.models.gp.kernels import RBF, Periodic
+from zoo.models.gp.kernels import RBF, Periodic, Trend
 from zoo.models.gp.layer import SparseLayer
 from zoo.models.networks import continuous_columns
 
@@ -38,10 +38,13 @@ def start(
     spread = layer.reach[:] = spread_of(x)
     radius = (x.var(0, correction=0) / spread.square()).sum().sqrt().clamp(min=1)
     for part in layer.kernels:
+        if isinstance(part, Trend):
+            part.centre[:] = x.mean(0)
         if isinstance(part, Periodic):
             part.base[:] = part.unit[:] = 1 / spread
         elif isinstance(part.log_lengthscale, nn.Parameter):
-            size = spread if isinstance(part, RBF) else x.square().mean(0).sqrt().maximum(spread)
+            uncentred = x.square().mean(0).sqrt().maximum(spread)
+            size = spread if isinstance(part, RBF | Trend) else uncentred
             part.log_lengthscale[:] = (
                 (radius if lengthscales is None else lengthscales) * size
             ).log()
@@ -64,7 +67,7 @@ def _search(layer: SparseLayer, x: Tensor, targets: Tensor) -> None:
 
     for part in sorted(layer.kernels, key=lambda part: not isinstance(part, Periodic)):
         if isinstance(part, Periodic):
-            for column, found in _frequencies(x, targets):
+            for column, found in frequencies(x, targets):
                 _keep_best(part.base[column], [part.base[column].clone(), *found], score)
             layer.reach[:] = layer.reach.minimum(1 / part.base)
         if isinstance(part, RBF) and isinstance(own := part.log_lengthscale, nn.Parameter):
@@ -90,7 +93,7 @@ def _evidence(covariance: Tensor, targets: Tensor) -> float:
     return -float(cost.min()) * targets.shape[1] / 2
 
 
-def _frequencies(x: Tensor, targets: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
+def frequencies(x: Tensor, targets: Tensor) -> Iterator[tuple[int, list[Tensor]]]:
     """Angular frequencies to try for the three inputs whose periodograms have the highest peaks.
 
     A trend hides a cycle and a cubic hides a slow one, so both a line and a cubic are taken out.

@@ -1,0 +1,214 @@
+"""A GP with Normal noise, whose function is integrated out."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import pyro
+import pyro.distributions as dist
+import torch
+from torch import Tensor
+
+from zoo.contracts import Batch, Exact, Layout, Sites, TrainingDefaults, Weights
+from zoo.models.families import LogNormal, Normal
+from zoo.models.families.base import Noise, bent
+from zoo.models.gp.process import Process
+from zoo.models.likelihood import Likelihood
+from zoo.models.program import Program
+from zoo.runtime.lazy import cached_property
+
+_AT_ONCE = 1 << 19
+"""Numbers in one of a process's arrays, over the draws that it takes together."""
+
+
+class _Normal(Normal):
+    """Its outputs are its mean and deviation."""
+
+    def __init__(self, columns: int, classes: int, noise: Noise) -> None:
+        super().__init__(columns, classes, [1.0])
+        self.width = 2
+
+    def scale(self, f: Tensor) -> Tensor:
+        return f[..., 1]
+
+    def balanced(self, f: Tensor, balance: Tensor) -> Tensor:
+        return f
+
+
+class _LogNormal(_Normal, LogNormal):
+    def forward(self, f: Tensor) -> dist.Distribution:
+        return dist.LogNormal(bent(f[..., 0], 25), f[..., 1].clamp(max=4), validate_args=False)
+
+
+class ExactModel(Program):
+    """θ ~ N(m, s²);  y ~ N(0, K_θ + σ²I), as the product of each row given the rows before it.
+
+    With a log-normal likelihood that holds for log y. The model keeps its training rows, and
+    without y it gives each row's distribution given those. `zoo.contracts.Exact` explains the rest.
+    """
+
+    has_paths, usual_draws = True, 64
+    x: Tensor
+    y: Tensor
+    units: Tensor
+    """The centre and the spread of y, or of its logarithm."""
+    start: Tensor
+    """Where a guide starts."""
+
+    def __init__(self, layout: Layout, process: Process) -> None:
+        self._logs = layout.families[0] == "log-normal"
+        super().__init__(layout, Likelihood([_LogNormal if self._logs else _Normal], [0], [1.0]))
+        self.process = process
+        self.register_buffer("x", torch.zeros(layout.rows, *layout.inputs or ()))
+        self.register_buffer("y", torch.ones(layout.rows))
+        self.register_buffer("units", torch.tensor([0.0, 1.0]).double())
+        self.register_buffer("start", torch.zeros(process.prior.shape[1]))
+
+    def forward(self, x: Tensor, y: Tensor | None = None) -> Tensor:
+        x, y, theta = self.given(x), self.observed(y), {}
+        starts = self.process.named(self.start)
+        for name, (mean, sd) in self.process.named(self.process.prior.to(x)).items():
+            prior = dist.Normal(mean, sd).to_event(1)
+            theta[name] = pyro.sample(name, prior, infer={"init": starts[name].clone})
+        flat = torch.cat([own.reshape(-1, own.shape[-1]) for own in theta.values()], 1).double()
+        f = self.outputs_at(flat, x)[0] if y is None else self.one_by_one(flat, Batch(x, y))
+        with self.plate(x):
+            return pyro.sample("y", self.likelihood(f.squeeze(0).to(x)), obs=y)
+
+    @property
+    def exact(self) -> Exact:
+        return self
+
+    @cached_property
+    def sites(self) -> Sites:
+        shapes = {name: torch.Size([size]) for name, size in self.process.sizes.items()}
+        return Sites(shapes, len(self.start), {}, 0, 0)
+
+    @property
+    def prior(self) -> Tensor:
+        return self.process.prior
+
+    @property
+    def rows(self) -> Batch:
+        return Batch(self.x, self.y[:, None])
+
+    def defaults(self) -> TrainingDefaults:
+        return TrainingDefaults(0.05, 0.1, self.layout.rows, stage=300, warms_up=False)
+
+    def start_from(self, rows: Batch) -> None:
+        self.x[:], self.y[:] = rows.x, rows.y[:, 0]
+        values = self.y.double().log() if self._logs else self.y.double()
+        self.units[0] = values.mean() * self.process.is_centred
+        self.units[1] = (values - self.units[0]).square().mean().sqrt().clamp(min=1e-30)
+        self.process.start_from(self.x.double(), self._z(self.y), self._unit)
+        self.start[:] = self.prior[0]
+
+    @property
+    def _unit(self) -> float:
+        return float(self.units[1]) * (1 if self._logs else self.layout.units[0])
+
+    def _z(self, y: Tensor) -> Tensor:
+        values = y.double().reshape(-1)
+        return ((values.log() if self._logs else values) - self.units[0]) / self.units[1]
+
+    def _f(self, mean: Tensor, sd: Tensor) -> Tensor:
+        centre, spread = self.units
+        return torch.stack(torch.broadcast_tensors(centre + spread * mean, spread * sd), -1)
+
+    def _in_groups(
+        self, function: Callable[[Weights], Any], points: Tensor, rows: int, columns: int = 0
+    ) -> list[Tensor]:
+        width = self.process.width(len(self.x)) + columns
+        groups = points.split(max(1, _AT_ONCE // (rows * width)))
+        found = (function(self.process.named(own)) for own in groups)
+        return [torch.cat(own) for own in zip(*found, strict=True)]
+
+    def starts(self, rows: Batch, score: Callable[[Tensor], Tensor]) -> list[Tensor]:
+        return self.process.starts(rows.x.double(), self._z(rows.y), score)
+
+    def one_by_one(self, points: Tensor, rows: Batch) -> Tensor:
+        x, z = rows.x.double(), self._z(rows.y)
+        return self._f(
+            *self._in_groups(lambda at: self.process.innovations(at, x, z), points, len(x))
+        )
+
+    def evidence(self, points: Tensor, rows: Batch, grad: bool = True) -> list[Tensor]:
+        x, z = rows.x.double(), self._z(rows.y)
+        jacobian = (self.units[1] * math.sqrt(2 * math.pi)).log() * len(z)
+        jacobian = jacobian + rows.y.double().log().sum() if self._logs else jacobian
+
+        @torch.set_grad_enabled(grad)
+        def at(theta: Weights) -> list[Tensor]:
+            flat = torch.cat(list(theta.values()), 1).requires_grad_()
+            mean, sd = self.process.innovations(self.process.named(flat), x, z)
+            values = -(((z - mean) / sd).square() / 2 + sd.log()).sum(1) + 0 * flat[:, 0]
+            return [
+                values.detach() - jacobian,
+                *(torch.autograd.grad(values.sum(), flat) if grad else ()),
+            ]
+
+        return self._in_groups(at, points, len(x))
+
+    def _both(self, theta: Weights, mean: Tensor, variance: Tensor) -> tuple[Tensor, Tensor]:
+        noise = self.process.noise(theta)
+        # A log-normal's mean rises with its variance, and the two must have the same mean.
+        level = mean + self._logs * self.units[1] * variance / 2
+        return self._f(mean, (variance + noise).sqrt()), self._f(level, noise.sqrt())
+
+    def outputs_at(self, points: Tensor, x: Tensor, given: Batch | None = None) -> list[Tensor]:
+        given = self.rows if given is None else given
+        old, z = given.x.double(), self._z(given.y)[None, :, None]
+
+        def at(theta: Weights) -> tuple[Tensor, Tensor]:
+            mean, variance = self.process.marginals(theta, old, z, x.double())
+            return self._both(theta, mean[..., 0], variance)
+
+        return self._in_groups(at, points, len(x) + len(old))
+
+    def left_out(self, points: Tensor) -> list[Tensor]:
+        process: Any = self.process
+        x, z = self.x.double(), self._z(self.y)
+        return self._in_groups(
+            lambda at: self._both(at, *process.left_out(at, x, z)), points, len(x)
+        )
+
+    def paths(self, points: Tensor, x: Tensor, count: int, prior: bool = False) -> Tensor:
+        """A draw from the prior, moved by what it fails to explain of y (Matheron's rule)."""
+        old, z, process = self.x.double(), self._z(self.y)[:, None], self.process
+
+        def at(theta: Weights) -> list[Tensor]:
+            sd = process.noise(theta).sqrt()[..., None]
+            noise = sd * torch.randn(len(sd), len(old), count).to(sd)
+            seen, new = process.prior_paths(theta, torch.cat([old, x]), count).split(
+                [len(old), len(x)], 1
+            )
+            if not prior:
+                new = new + process.marginals(theta, old, z - seen - noise, x.double())[0]
+            return [self._f(new, sd)]
+
+        # The groups must not depend on x, or the same seed would give other functions elsewhere.
+        return self._in_groups(at, points, len(old) + 1000, count)[0]
+
+    def described(self, points: Tensor, per: Tensor | float = 1.0) -> Weights:
+        theta, units = (
+            self.process.named(points),
+            self.layout.input_units or (1.0,) * self.x.shape[1],
+        )
+        found = self.process.described(theta, self._unit, points.new_tensor(units) / per)
+        return found | {"noise": self._unit * self.process.noise(theta).sqrt()}
+
+    def learned(self) -> dict[str, Any]:
+        """With the `lengthscale` of each input and the `variance`, for one kernel."""
+        found = {
+            name: own[0].tolist() for name, own in self.described(self.start.double()[None]).items()
+        }
+        settled = {"exact": True, "inducing": self.layout.rows}
+        if len(found.get("variance", ())) == 1:
+            return settled | {
+                "lengthscale": tuple(found["lengthscale"]),
+                "variance": found["variance"][0],
+            }
+        periods = (
+            own[0] for name, own in found.items() if name.startswith("season") and "period" in name
+        )
+        return settled | ({} if "variance" in found else {"seasons": tuple(periods)})

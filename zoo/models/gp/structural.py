@@ -1,0 +1,191 @@
+"""The GP of a series: a trend, seasons, a cycle, a short memory and covariates."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from zoo.contracts import Layout, Weights
+from zoo.data.calendar import usual_step
+from zoo.models.gp.kalman import BLOCK, Filtered, Markov, Points
+from zoo.models.gp.process import Process, Score
+from zoo.models.gp.starting import spread_of
+
+_KNOTS = (-1.5, -0.75, 0.0, 0.75, 1.5)
+"""The centres, in deviations, of the bumps by which a covariate's effect may bend."""
+_LEVEL_VARIANCE, _LEAST_NOISE, _FEWEST_CYCLES = 4.0, 1e-10, 4
+
+
+class Structural(Process):
+    """The continuous-time form of Harvey's (1989) structural model. Time counts usual steps.
+
+    | Site | Log of |
+    |---|---|
+    | `log_level` | The deviation of its change in a step, and how long a change lasts |
+    | `log_slope` | A slow one's change and deviation, and a quick one's change and lifetime |
+    | `log_bend` | The deviation of a steady acceleration |
+    | `log_season` | For each, its amplitude, the power by which harmonics fall, and its lifetime |
+    | `log_cycle` | Its amplitude, its period (see `_period`), and the periods that it lasts |
+    | `log_memory` | The amplitude and the lifetime of an AR(1) part |
+    | `log_effect` | The deviations of the covariates' slopes, and of their bumps |
+
+    `season_shift` changes the frequency of each season whose period is in doubt.
+    """
+
+    clock: Tensor
+    """The first time and the usual step, in the model's units, and the steps in the series."""
+    columns: Tensor
+    """The centre and the spread of each covariate."""
+    unit: Tensor
+
+    def __init__(self, layout: Layout, noise: float | None) -> None:
+        assert layout.inputs is not None
+        others = [at for at in range(layout.inputs[0]) if at not in layout.clock]
+        super().__init__(
+            {
+                "log_level": 2,
+                "log_slope": 4,
+                "log_bend": 1,
+                "log_season": 3 * len(layout.seasons),
+                "season_shift": sum(doubt > 0 for _, doubt, *_ in layout.seasons),
+                "log_cycle": 3,
+                "log_memory": 2,
+                "log_effect": 2 * bool(others),
+                "log_noise": noise is None,
+            }
+        )
+        self._time, self._others, self._seasons = layout.clock[0], others, layout.seasons
+        self._curved = [k for k, at in enumerate(others) if at in layout.continuous]
+        self._noise = noise
+        self.register_buffer("clock", torch.tensor([0.0, 1.0, 1.0]).double())
+        self.register_buffer("columns", torch.ones(2, len(others)).double())
+        self.register_buffer("unit", torch.ones(()).double())
+
+    def start_from(self, x: Tensor, z: Tensor, unit: float) -> None:
+        """The trend's priors are set by its reach over the series, and others by a usual change."""
+        t, others = x[:, self._time], x[:, self._others]
+        self.clock[0], self.clock[1], self.unit[()] = t.min(), usual_step(t.cpu().numpy()), unit
+        if self._others:
+            self.columns[0], self.columns[1] = others.mean(0), spread_of(others)
+        self.clock[2] = 1 + (t.max() - t.min()) / self.clock[1]
+        span = math.log(self.clock[2])
+        change = math.log(z[t.argsort(stable=True)].diff().square().mean().sqrt().clamp(min=1e-4))
+
+        def believe(name: str, *pairs: tuple[float, float]) -> None:
+            self.believe(name, *t.new_tensor(pairs).reshape(-1, 2).T)
+
+        believe("log_level", (change - 1.3, 1.0), (span - 0.5, 1.5))
+        slow = (0.2 - 1.5 * span, 1.2), (0.8 - span, 1.0)
+        believe("log_slope", *slow, (0.3 - 1.5 * span, 1.5), (span - 2.7, 1.0))
+        believe("log_bend", (-1.0, 1.0))
+        seasons = []
+        for period, doubt, *_ in self._seasons:  # One that keeps to no calendar fades sooner.
+            life = math.log((10 if doubt else 40) * period / self.clock[1])
+            seasons += [(change - 1, 1.5), (0.0, 0.5), (life, 2.0)]
+        believe("log_season", *seasons)
+        believe("season_shift", *((0.0, doubt) for _, doubt, *_ in self._seasons if doubt))
+        believe("log_cycle", (change - 1.3, 1.5), (0.3 + span / 2, 1.0), (0.0, 1.2))
+        believe("log_memory", (change - 1.5, 1.5), (0.5, 1.2))
+        believe("log_effect", (-1.5, 1.5), (-2.5, 1.5))
+        believe("log_noise", (change - 1.5, 1.5))
+
+    def starts(self, x: Tensor, z: Tensor, score: Score) -> list[Tensor]:
+        """One with no cycle to speak of, and one with the likeliest period."""
+        point, cycle = self.prior[0], self.positions("log_cycle")
+        size, period, _ = point[cycle].tolist()
+        periods = period + torch.linspace(-2, 2, 13)
+        tried = torch.cartesian_prod(torch.tensor([size + 1]), periods, torch.ones(1))
+        return [point, self.scanned(point, cycle, tried, score)]
+
+    def width(self, rows: int) -> int:
+        waves = sum(2 * len(own[2:]) for own in self._seasons)
+        states = 8 + waves + len(self._others) + len(_KNOTS) * len(self._curved)
+        return 2 * (BLOCK + states) + states**2 // BLOCK
+
+    def noise(self, theta: Weights) -> Tensor:
+        if self._noise is None:
+            return (2 * theta["log_noise"]).exp() + _LEAST_NOISE
+        return (self._noise / self.unit).square().expand(len(theta["log_level"]), 1) + _LEAST_NOISE
+
+    def _frequencies(self, theta: Weights) -> list[Tensor]:
+        """Of each season, in radians a step: (draws, 1)."""
+        none = torch.zeros_like(theta["log_level"][:, :1])
+        shifts = iter(theta.get("season_shift", none).split(1, 1))
+        return [
+            (1 + (next(shifts) if doubt else none)) * (2 * math.pi * self.clock[1] / period)
+            for period, doubt, *_ in self._seasons
+        ]
+
+    def _period(self, theta: Weights) -> Tensor:
+        """The cycle's, in steps. One that the series held only a few times would be a guess."""
+        return 2 + 1 / ((-theta["log_cycle"][:, 1:2]).exp() + _FEWEST_CYCLES / self.clock[2])
+
+    def _markov(self, theta: Weights) -> Markov:
+        size, _, lasts = theta["log_cycle"].exp().split(1, 1)
+        memory, life = theta["log_memory"].exp().split(1, 1)
+        change, stays = theta["log_level"].exp().split(1, 1)
+        sizes = [size.expand(-1, 2), memory, change * (stays / 2).sqrt()]
+        rates = [1 / (lasts * self._period(theta)), 1 / life, 1 / stays]
+        for at, (_, _, *harmonics) in enumerate(self._seasons):
+            size, power, life = theta["log_season"][:, 3 * at : 3 * at + 3].exp().split(1, 1)
+            sizes.append(size * size.new_tensor(harmonics * 2) ** -power)
+            rates.append(1 / life)
+        effects = torch.cat([theta["log_bend"], theta.get("log_effect", life)], 1)
+        steady = [0] + [1] * len(self._others) + [2] * len(_KNOTS) * len(self._curved)
+        sizes.append(effects[:, steady].exp())
+        rates.append(0 * life)
+        slow, drift, quick, life = theta["log_slope"].exp().split(1, 1)
+        wander = torch.cat([slow, quick], 1).square()
+        damping = torch.cat([(slow / drift).square() / 2, 1 / life], 1)
+        variance, groups = torch.cat(sizes, 1).square(), [own.shape[1] for own in sizes]
+        return Markov(_LEVEL_VARIANCE, wander, damping, variance, torch.cat(rates, 1), groups)
+
+    def _points(self, theta: Weights, x: Tensor) -> Points:
+        t = (x[:, self._time] - self.clock[0]) / self.clock[1]
+
+        def waves(frequencies: Tensor) -> list[Tensor]:
+            angles = t[:, None] * frequencies[:, None]
+            return [angles.cos(), angles.sin()]
+
+        basis = waves(2 * math.pi / self._period(theta))
+        basis += [torch.ones_like(basis[0])] * 2
+        for own, (_, doubt, *harmonics) in zip(
+            self._frequencies(theta), self._seasons, strict=True
+        ):
+            basis += waves((own if doubt else own[:1]) * t.new_tensor(harmonics))
+        others = ((x[:, self._others] - self.columns[0]) / self.columns[1])[None]
+        bumps = (others[..., self._curved, None] - t.new_tensor(_KNOTS)).flatten(-2)
+        basis += [
+            (t[None, :, None] / self.clock[2] - 0.5).square(),
+            others,
+            (-bumps.square()).exp(),
+        ]
+        return Points(t, torch.cat([own.expand(len(basis[0]), -1, -1) for own in basis], -1))
+
+    def _filtered(self, theta: Weights, x: Tensor, z: Tensor) -> tuple[Filtered, Tensor]:
+        order = x[:, self._time].argsort(stable=True)
+        points = self._points(theta, x[order])
+        return Filtered(self._markov(theta), points, z[:, order], self.noise(theta)), order
+
+    def innovations(self, theta: Weights, x: Tensor, z: Tensor) -> tuple[Tensor, Tensor]:
+        filtered, order = self._filtered(theta, x, z[None, :, None])
+        errors, sd = (own[:, order.argsort()] for own in filtered.innovations())
+        return z - sd * errors, sd
+
+    def marginals(self, theta: Weights, x: Tensor, z: Tensor, new: Tensor) -> tuple[Tensor, Tensor]:
+        return self._filtered(theta, x, z)[0].marginals(self._points(theta, new))
+
+    def prior_paths(self, theta: Weights, x: Tensor, count: int) -> Tensor:
+        return self._markov(theta).simulate(self._points(theta, x), count)
+
+    def described(self, theta: Weights, unit: float, input_units: Tensor) -> Weights:
+        step = self.clock[1] * input_units[self._time]
+        level, slope = (unit * theta[name][:, :1].exp() for name in ("log_level", "log_slope"))
+        size = theta["log_cycle"][:, :1].exp()
+        found = {"level's change a step": level, "slope's change a step": slope}
+        for at, own in enumerate(self._frequencies(theta)):
+            name = f"season {at + 1}" if len(self._seasons) > 1 else "season"
+            found[f"{name}'s period"] = 2 * math.pi * step / own
+            found[f"{name}'s amplitude"] = unit * theta["log_season"][:, 3 * at, None].exp()
+        found |= {"cycle's period": step * self._period(theta), "cycle's amplitude": unit * size}
+        return found | {"memory's amplitude": unit * theta["log_memory"][:, :1].exp()}
