@@ -150,6 +150,8 @@ def test_an_update_is_the_fit_to_all_rows():
     updated = fit(recipe, "auto", X[:6], Y[:6], standardize=False).update(X[6:], Y[6:])
     whole = fit(recipe, "auto", X, Y, standardize=False)
     np.testing.assert_allclose(updated.predict(NEW).mean, whole.predict(NEW).mean, atol=1e-4)
+    with pytest.raises(zoo.DataError, match="too many"):
+        whole.update(X.repeat(200, 0), Y.repeat(200))
 
 
 def test_outliers_in_the_noise_keep_the_student_t():

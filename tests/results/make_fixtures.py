@@ -35,6 +35,13 @@ VARIANTS = {
     "gated-classes": (_bnn(gated=True), "auto", "kind"),
     "ordinal": (_bnn(likelihood="ordinal"), "map", "legs"),
     "roles": (_bnn(gated=True), "auto", "length"),
+    "exact-gp": (zoo.DeepGP(kernel=("trend", "rbf"), likelihood="normal"), "auto", "length"),
+    "series": (zoo.DeepGP(), "auto", "length"),
+    "recurrent-linear": (
+        zoo.RecurrentGP(lags=2, latent=1, inducing=6, horizon=6),
+        "auto",
+        "length",
+    ),
     "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
     "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
@@ -68,7 +75,8 @@ def make(name, recipe, guide, outcome):
         new = [part.tolist() for part in bars(4, seed=1)[:kept]]
     else:
         roles = {"group": "kind", "exposure": "width"} if name == "roles" else {}
-        result = train(animals(120), target=outcome, **roles)
+        timed = {"time": "width"} if name == "series" else {}
+        result = train(animals(120), target=outcome, **roles, **timed)
         result = result.calibrate(animals(100, seed=2)) if roles else result
         new = [animals(8, seed=1).round(2).to_dict("list")]
     result.save(FOLDER / f"{name}.zoo")

@@ -30,7 +30,7 @@ from zoo.training.loop import TrainingLoop
 from zoo.training.member import Member, MemberSpec
 from zoo.tuning.stages import Plan, train
 
-_DRAWS, _TREE_DEPTH = 24, 8
+_DRAWS, _TREE_DEPTH, _MOST_UPDATED_ROWS = 24, 8, 2000
 _ORIGINS, _AHEAD, _MOST_AHEAD = (0.6, 0.7, 0.8, 0.9), 0.2, 1000
 """Shares of the times, and the most rows that are scored after each origin."""
 
@@ -83,6 +83,10 @@ def fitted(start: Start, settings: dict[str, Any], held: Batch | None, progress:
 
 def refitted(schema: Schema, spec: MemberSpec, rows: Batch, settings: Any) -> Record:
     """For `fit.update`. It costs no more to start again than to go on."""
+    if rows.sample_weight is not None:
+        raise DataError("An exact GP takes no weights. Fit anew with `sample_weight`.")
+    if len(rows) > _MOST_UPDATED_ROWS and not spec.recipe.exact(spec.layout):
+        raise DataError(f"{len(rows):,} rows are too many for this exact GP. Fit anew.")
     steps = None if settings["guide"] == "full-rank" else settings["steps"]
     with isolated(settings["seed"]):
         start = Start.of(schema, spec, rows, settings["kl_weight"])
