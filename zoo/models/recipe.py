@@ -62,7 +62,7 @@ class Recipe:
             require(option, value, valid, f"a positive number or {', '.join(words)}")
 
     @property
-    def says_classes(self) -> bool | dict[str, bool] | None:
+    def says_classes(self) -> bool | Mapping[str, bool] | None:
         """Whether the likelihood makes outcomes classes or numbers: all, or each that it names."""
         if not isinstance(named := self.likelihood, Mapping):
             return None if named == "auto" else named in CLASSES

@@ -98,10 +98,11 @@ def _member(spec: MemberSpec, model: Any, normal: Normal) -> Member:
     model.start[:] = normal.loc
     try:
         guide = spec.choice.build(model, model.sites.size, model.defaults().init_scale)
-        model.layout.example().run(guide)  # a guide makes its parameters in its first call
+        member = Member(model, guide)
+        member.example().run(guide)  # a guide makes its parameters in its first call
     except ValueError as error:
         raise DataError(str(error)) from error
-    return Member(model, guide).eval()
+    return member.eval()
 
 
 def _solved(members: list[Member], normal: Normal, loss: np.ndarray) -> Check:
@@ -116,7 +117,7 @@ def _trained(
     members: list[Member], density: Density, settings: dict[str, Any], bar: "tqdm[Any]"
 ) -> tuple[dict[str, np.ndarray], Check, bool]:
     rows, stage = density.rows, members[0].model.defaults().stage
-    seed, steps = settings["seed"], int(settings["steps"] or stage)
+    seed, steps = settings["seed"], settings["steps"] or stage
     run = TrainingLoop(members, rows, batch_size=len(rows), path="eager", seed=seed, bar=bar)
     plan = Plan({"kl_weight": density.kl_weight}, [], steps, steps, settings["lr"], 0, 0)
     interrupted, sd = train(run, plan).interrupted, density.model.prior[1]
