@@ -29,6 +29,20 @@ def test_least_squares_finds_the_system_and_the_growth_of_its_errors():
     np.testing.assert_allclose(response, 0.9 ** np.arange(20), atol=0.04)
 
 
+@pytest.mark.parametrize("missing", [0.3, 0.6])
+def test_gaps_do_not_steepen_a_trend(missing):
+    rng, system = np.random.default_rng(0), LinearSystem(0, 1, 3)
+    truth = torch.tensor((1 + 0.3 * rng.normal(size=(400, 1))).cumsum(0))
+    y = truth.clone()
+    y[5:][rng.random(395) < missing] = torch.nan
+    system.choose([past := Batch(y[:, :0], y)])
+    whole = system.filled(past)
+    assert (whole - truth).abs().mean() < 0.3
+    window = torch.cat([whole[-3:], torch.zeros(40, 1)])[None]
+    end = system.forecast(window, system.levels(past)[-1:])[0, -1, 0]
+    assert float(end - truth[-1]) == pytest.approx(40, rel=0.1)
+
+
 def test_an_untrained_fit_is_already_that_system_with_intervals_that_widen():
     new = disturbed(42, seed=1)
     run = fit(disturbed(600), target="y").simulate(new[2:], new[:2])

@@ -10,9 +10,7 @@ from zoo.contracts import Batch, Exact
 from zoo.errors import TrainingError
 from zoo.programs.start import Normal, moved, opposite_pairs
 
-_ROUNDS, SETTLED = 20, 0.1
-"""The most steps, and the nats that one must gain to be followed by another."""
-_NUDGE = 1e-4
+_ROUNDS, _NUDGE = 20, 1e-4
 
 
 class Density(NamedTuple):
@@ -41,26 +39,31 @@ class Density(NamedTuple):
         return (axes * values.clamp(min=0.5)) @ axes.T
 
 
-def mode(density: Density, starts: list[Tensor] | None = None) -> Normal:
-    """The highest that the starts lead to, with the Laplace approximation as its `elbo`."""
+def mode(density: Density, near: Normal | None = None) -> Normal:
+    """With the Laplace approximation as its `elbo`. A Normal that is `near` saves a search."""
     climbed: Any = density
     sd, still = density.model.prior[1], torch.zeros_like(density.model.prior[:1])
-    starts = starts or density.model.starts(density.rows, lambda at: density(at, False)[0])
-    found = (moved(climbed, Normal(own, sd / 5), still, 100, 0.01) for own in starts)
+    if near is None:
+        points = density.model.starts(density.rows, lambda at: density(at, False)[0])
+    starts = [near] if near else [Normal(own, sd / 5) for own in points]
+    found = (moved(climbed, own, still, 100, 0.01) for own in starts)
     best = max(found, key=lambda own: own.elbo)
     if best.elbo == -torch.inf:
         raise TrainingError("The GP's evidence is not finite. Rescale the columns, or fix less.")
     values, axes = torch.linalg.eigh(density.curvature(best.loc))
-    height = best.elbo - float((sd / 5).log().sum() + values.log().sum() / 2)
+    height = best.elbo - float(best.log_volume + values.log().sum() / 2)
     return Normal(best.loc, (axes * values.rsqrt()).T * sd, height)
 
 
-def best_normal(density: Density, normal: Normal) -> tuple[Normal, dict[str, np.ndarray]]:
+def best_normal(
+    density: Density, normal: Normal, least: float = 0.1
+) -> tuple[Normal, dict[str, np.ndarray]]:
     """The full-rank guide, and its history. Use `isolated`.
 
     The density has a cliff wherever the data rules a value out, which the curvature at the mode
     does not see. So slope and curvature are averaged over fixed draws, as in `start`, and each step
-    is the natural gradient's, shortened until the ELBO rises.
+    is the natural gradient's, shortened until the ELBO rises. It stops once a step gains under
+    `least` nats.
     """
     noise, history = (
         opposite_pairs(len(normal.loc), 12, True).to(normal.loc),
@@ -79,7 +82,7 @@ def best_normal(density: Density, normal: Normal) -> tuple[Normal, dict[str, np.
             normal = normal._replace(factor=normal.factor / 4)
             continue
         history.append(_terms(density, best))
-        if abs(gain) < SETTLED or (length := length if gain > 0 else length / 2) < 0.1:
+        if abs(gain) < least or (length := length if gain > 0 else length / 2) < 0.1:
             break
         precision = 1 + length * (values.clamp(min=0.1) - 1)
         loc = best.loc + best.spread(length * (axes / precision) @ axes.T @ slope)

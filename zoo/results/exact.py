@@ -52,7 +52,7 @@ class Start(NamedTuple):
         model.start_from(rows)
         density = Density(model, rows, kl_weight)
         alike = like is not None and like.spec.layout.seasons == spec.layout.seasons
-        return cls(schema, spec, density, mode(density, [like.mode.loc] if alike else None))
+        return cls(schema, spec, density, mode(density, like.mode if alike else None))
 
 
 def fitted(start: Start, settings: dict[str, Any], held: Batch | None, progress: bool) -> Record:
@@ -117,7 +117,7 @@ def _trained(
     members: list[Member], density: Density, settings: dict[str, Any], bar: "tqdm[Any]"
 ) -> tuple[dict[str, np.ndarray], Check, bool]:
     rows, stage = density.rows, members[0].model.defaults().stage
-    seed, steps = settings["seed"], settings["steps"] or stage
+    seed, steps = settings["seed"], settings["steps"] or stage or 0
     run = TrainingLoop(members, rows, batch_size=len(rows), path="eager", seed=seed, bar=bar)
     plan = Plan({"kl_weight": density.kl_weight}, [], steps, steps, settings["lr"], 0, 0)
     interrupted, sd = train(run, plan).interrupted, density.model.prior[1]
@@ -210,10 +210,10 @@ def _backtests(members: list[Member], start: Start) -> HeldOutPredictions:
     firsts = sorted({max(1, int(share * len(times))) for share in _ORIGINS})
     early = start.density._replace(rows=rows[time < times[firsts[0]]])
     with isolated(0):
-        normal = mode(early, [start.mode.loc])
+        normal = mode(early, start.mode)
         points = normal.loc[None]
         if not members[0].shared.is_point:
-            normal = best_normal(early, normal)[0]
+            normal = best_normal(early, normal, 0.5)[0]
             noise = even_normals(_DRAWS, len(normal.loc), torch.default_generator)
             points = normal.loc + normal.spread(noise.double())
     parts = []

@@ -46,10 +46,11 @@ class Dense(Process):
     def start_from(self, x: Tensor, z: Tensor, unit: float) -> None:
         spread, count = spread_of(x), len(self._kernels)
         radius = (x.var(0, correction=0) / spread.square()).sum().sqrt().clamp(min=1)
-        units = [spread**0 if isinstance(own, Periodic) else spread for own in self._kernels]
+        # A periodic part with a long scale is one sinusoid, which would lock on to an overtone.
+        units = [spread**0 if isinstance(own, Periodic) else 4 * spread for own in self._kernels]
         self.centre[:], self.unit[()] = x.mean(0), unit
         # Wide enough that an input which does not matter can be switched off.
-        self.believe("log_lengthscale", (4 * radius * torch.cat(units)).log(), 3.0)
+        self.believe("log_lengthscale", (radius * torch.cat(units)).log(), 3.0)
         self.believe("log_variance", -math.log(count), 3.0)
         self.believe("log_noise", math.log(0.1), 2.0)
         cycles = self.sizes.get("log_frequency", 0) // len(spread)

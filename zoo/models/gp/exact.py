@@ -17,8 +17,9 @@ from zoo.models.likelihood import Likelihood
 from zoo.models.program import Program
 from zoo.runtime.lazy import cached_property
 
-_AT_ONCE = 1 << 19
-"""Numbers in one of a process's arrays, over the draws that it takes together."""
+_AT_ONCE, _MOST_AT_ONCE, _FEW = 1 << 19, 1 << 23, 4
+"""Numbers in one of a process's arrays, over the draws that it takes together. Small arrays stay
+in the cache, but a long series needs a few draws to share its steps of Python."""
 
 
 class _Normal(Normal):
@@ -118,8 +119,8 @@ class ExactModel(Program):
     def _in_groups(
         self, function: Callable[[Weights], Any], points: Tensor, rows: int, columns: int = 0
     ) -> list[Tensor]:
-        width = self.process.width(len(self.x)) + columns
-        groups = points.split(max(1, _AT_ONCE // (rows * width)))
+        size = rows * (self.process.width(len(self.x)) + columns)
+        groups = points.split(max(1, _AT_ONCE // size, min(_FEW, _MOST_AT_ONCE // size)))
         found = (function(self.process.named(own)) for own in groups)
         return [torch.cat(own) for own in zip(*found, strict=True)]
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from scipy.signal import lfilter
 from torch import Tensor, nn
@@ -18,7 +19,7 @@ _ORIGINS, _LONGEST = 64, 256
 """Candidates are judged by this many runs, of up to this many steps."""
 _WORTH_WANDERING = 0.05
 """The share of the squared error that a wandering level must save, since it never fades."""
-_RIDGE = 1e-6
+_RIDGE, _REFILLS = 1e-6, 4
 _Level = Callable[[Tensor, Tensor], Tensor]
 
 
@@ -74,7 +75,24 @@ class LinearSystem(nn.Module):
         return ((rows - self.centre) / self.spread).nan_to_num(0.0)
 
     def _steps(self, sequence: Batch) -> Tensor:
-        return self._standard(torch.cat([sequence.x, filled(sequence.y)], 1))
+        """Each gap is the system's own forecast. The last value would lag behind a trend."""
+        steps = self._standard(torch.cat([sequence.x, filled(sequence.y)], 1))
+        gaps = sequence.y.isnan().cpu().numpy()
+        if not (gaps[self.lags :].any() and self.weights.any()):
+            return steps
+        rows, weights, rate = steps.cpu().numpy(), self.weights.cpu().numpy(), float(self.rate)
+        level, outcomes = weights[-1], rows[:, self.controls :]
+        for at in range(self.lags, len(rows)):
+            expected = rows[at - self.lags : at + 1].ravel() @ weights[:-1] + level
+            outcomes[at] = np.where(gaps[at], expected, outcomes[at])
+            level = level + rate * (outcomes[at] - expected)
+        return torch.as_tensor(rows).to(steps)
+
+    def filled(self, sequence: Batch) -> Tensor:
+        """Its outcomes, with a forecast in each gap that comes after a value."""
+        y, guesses = sequence.y, (self.centre + self.spread * self._steps(sequence))
+        inside = y.isnan() & ((~y.isnan()).cumsum(0) > 0)
+        return guesses[:, self.controls :].to(y).where(inside, filled(y))
 
     def _regression(self, sequence: Batch) -> tuple[Tensor, Tensor]:
         """Each step's regressors, which include its outcomes, and which of those were seen."""
@@ -110,7 +128,7 @@ class LinearSystem(nn.Module):
         return total
 
     def _solved(self, products: Tensor, order: int) -> Tensor:
-        """The least-squares weights, with any pole outside the unit circle drawn inside it."""
+        """The least-squares weights, made stable."""
         size, width, place = len(self.weights), len(self.centre), products.device
         used = torch.arange((self.lags - order) * width, size, device=place)
         targets = used[-1 - self.outcomes : -1]
@@ -119,11 +137,15 @@ class LinearSystem(nn.Module):
         gram.diagonal(0, 1, 2).add_(_RIDGE * (1 + products[:, -1, -1:]))
         weights = torch.zeros_like(self.weights)
         weights[used] = torch.linalg.solve(gram, products[every, targets][:, used]).T
+        return self._stable(weights)
+
+    def _stable(self, weights: Tensor) -> Tensor:
+        """With any pole outside the unit circle drawn inside it."""
         taps = self._taps(weights)
         shift = torch.eye(len(taps)).to(taps)[:, self.outcomes :]
         radius = torch.linalg.eigvals(torch.cat([shift, taps], 1)).abs().max()
         ages = torch.arange(self.lags, -1, -1).to(taps)[:, None, None]
-        by_step = weights[:-1].view(self.lags + 1, width, -1)
+        by_step = weights[:-1].view(self.lags + 1, len(self.centre), -1)
         by_step[:, self.controls :] *= ((1 - 0.1 / _LONGEST) / radius).clamp(max=1) ** ages
         return weights
 
@@ -152,6 +174,11 @@ class LinearSystem(nn.Module):
         self.centre[:] = rows.nanmean(0).nan_to_num()
         spread = (rows - self.centre).square().nanmean(0).sqrt()
         self.spread[:] = torch.where(spread > 1e-6 * self.centre.abs(), spread, 1.0)
+        self.weights.zero_()
+        for _ in range(1 + bool(rows.isnan().any())):  # The first choice fills the gaps.
+            self._choose(sequences)
+
+    def _choose(self, sequences: Sequence[Batch]) -> None:
         count, width = sum(len(own) - self.lags for own in sequences), len(self.centre)
         orders = torch.arange(1 + min(self.lags, count // (3 * width)))
         products = self._products(sequences, 0.0)
@@ -175,7 +202,11 @@ class LinearSystem(nn.Module):
     def refit(self, sequences: Sequence[Batch]) -> None:
         """The weights and shocks, at the chosen order and rate."""
         rate, innovations = float(self.rate), []
-        self.weights[:] = self._solved(self._products(sequences, rate), int(self.order))
+        share = torch.cat([~own.y.isnan() for own in sequences]).double().mean(0)
+        for turn in range(1 + _REFILLS * bool(share.min() < 1)):
+            # The gaps' own forecasts hold the weights where they were, as in EM.
+            found = self._solved(self._products(sequences, rate), int(self.order))
+            self.weights[:] = self._stable(self.weights.lerp(found, share)) if turn else found
         for rows, seen in map(self._regression, sequences):
             errors = self._errors(self.weights, rows, seen)
             errors = errors - rate * _sums(errors, rate)[:-1]

@@ -99,9 +99,10 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         """The one window that runs on from these steps, of which there are at least `lags`."""
         controls, levels, history = controls.to(self.device), None, None
         if past is not None:
-            past = past.to(self.device)
-            history = torch.cat([past.x, filled(past.y)], 1)[-self.lags :]
-            levels = self.network.linear.levels(past)[-1:] if self.network.linear else None
+            past, linear = past.to(self.device), self.network.linear
+            y = linear.filled(past) if linear else filled(past.y)
+            history = torch.cat([past.x, y], 1)[-self.lags :]
+            levels = linear.levels(past)[-1:] if linear else None
         return self._forecast(window(controls, history, self.lags, self.likelihood.columns), levels)
 
     def _forecast(self, x: Tensor, levels: Tensor | None = None) -> Tensor:
@@ -117,6 +118,9 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         x, y = cut(data.x, data.y, lengths, self.lags, self.overlap)
         if not (linear := self.network.linear):
             return Batch(x, y)
+        if data.y.isnan().any():
+            whole = torch.cat([linear.filled(own) for own in apart(data, lengths)])
+            x = cut(data.x, whole, lengths, self.lags, self.overlap)[0]
         levels = [
             linear.levels(own)[spans(len(own), self.lags, self.overlap)[0] - self.lags]
             for own in apart(data, lengths)
