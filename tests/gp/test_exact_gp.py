@@ -77,7 +77,7 @@ def posterior():
         for own in np.exp(grid)
     ]
     weights = np.exp([own.log_marginal_likelihood_value_ for own in each])
-    weights *= stats.norm.pdf(grid, np.log(4), 3)
+    weights *= stats.norm.pdf(grid, np.log(4), 4)
     means, sds = np.array([own.predict((NEW - X.mean()) / X.std(), True) for own in each]).swapaxes(
         0, 1
     )

@@ -56,14 +56,14 @@ def mode(density: Density, near: Normal | None = None) -> Normal:
 
 
 def best_normal(
-    density: Density, normal: Normal, least: float = 0.1
+    density: Density, normal: Normal, least: float = 0.005
 ) -> tuple[Normal, dict[str, np.ndarray]]:
     """The full-rank guide, and its history. Use `isolated`.
 
     The density has a cliff wherever the data rules a value out, which the curvature at the mode
     does not see. So slope and curvature are averaged over fixed draws, as in `start`, and each step
     is the natural gradient's, shortened until the ELBO rises. It stops once a step gains under
-    `least` nats.
+    `least` nats for each hyperparameter.
     """
     noise, history = (
         opposite_pairs(len(normal.loc), 12, True).to(normal.loc),
@@ -82,7 +82,7 @@ def best_normal(
             normal = normal._replace(factor=normal.factor / 4)
             continue
         history.append(_terms(density, best))
-        if abs(gain) < least or (length := length if gain > 0 else length / 2) < 0.1:
+        if abs(gain) < least * len(slope) or (length := length if gain > 0 else length / 2) < 0.1:
             break
         precision = 1 + length * (values.clamp(min=0.1) - 1)
         loc = best.loc + best.spread(length * (axes / precision) @ axes.T @ slope)

@@ -213,7 +213,7 @@ def _backtests(members: list[Member], start: Start) -> HeldOutPredictions:
         normal = mode(early, start.mode)
         points = normal.loc[None]
         if not members[0].shared.is_point:
-            normal = best_normal(early, normal, 0.5)[0]
+            normal = best_normal(early, normal, 0.03)[0]
             noise = even_normals(_DRAWS, len(normal.loc), torch.default_generator)
             points = normal.loc + normal.spread(noise.double())
     parts = []

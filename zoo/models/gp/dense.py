@@ -50,7 +50,7 @@ class Dense(Process):
         units = [spread**0 if isinstance(own, Periodic) else 4 * spread for own in self._kernels]
         self.centre[:], self.unit[()] = x.mean(0), unit
         # Wide enough that an input which does not matter can be switched off.
-        self.believe("log_lengthscale", (radius * torch.cat(units)).log(), 3.0)
+        self.believe("log_lengthscale", (radius * torch.cat(units)).log(), 4.0)
         self.believe("log_variance", -math.log(count), 3.0)
         self.believe("log_noise", math.log(0.1), 2.0)
         cycles = self.sizes.get("log_frequency", 0) // len(spread)
