@@ -53,6 +53,23 @@ def test_an_untrained_fit_is_already_that_system_with_intervals_that_widen():
     assert np.corrcoef(paths[:, 30], paths[:, 31])[0, 1] > 0.6
 
 
+def test_layers_that_run_away_stay_near_the_linear_system():
+    table = disturbed(600)
+    result = fit(table, target="y")
+    before = result.simulate(table[2:], table[:2]).mean
+    result.model.network.offset.data += 1000
+    moved = result.simulate(table[2:], table[:2]).mean - before
+    assert 0.5 < moved.min() < moved.max() < table["y"].std() * 1.5
+
+
+def test_a_poor_linear_system_only_leads_if_it_remembers_more_than_a_window():
+    table, model = disturbed(600), zoo.RecurrentGP(layers=1, lags=2, latent=1, inducing=6)
+    walk = np.random.default_rng(1).normal(size=600).cumsum()
+    for y, leads in [(table["y"], 1), (table["u"] ** 2, 0), (table["u"] + walk, 1)]:
+        built = model.build(torch.tensor(table["u"].values), torch.tensor(y.values))
+        assert built.network.linear.leads == leads
+
+
 @pytest.mark.parametrize("wandering", [False, True])
 def test_a_forecast_follows_a_trend_through_missing_times(wandering, tmp_path):
     noise = np.random.default_rng(0).normal(size=150)

@@ -18,6 +18,7 @@ from zoo.models.windows import lagged
 
 _JOLT = 0.4
 """The deviation of the factor on a twin run's start."""
+_UNLIMITED, _LEAST_LIMIT = 1e30, 3.0
 _CHUNK = 128
 """Steps simulated before their outputs are worked out."""
 
@@ -44,6 +45,8 @@ class Dynamics(Network):
     spread: Tensor
     gain: Tensor
     """The spread of what is left of each outcome, or zero for a constant one."""
+    limit: Tensor
+    """Under controls, the most gains that the layers add to a linear system: what it ever left."""
     axes: Tensor
     usual_start: Tensor
     start_modes: Tensor
@@ -75,6 +78,7 @@ class Dynamics(Network):
         self.sites = [*(site for layer in self.layers for site in layer.sites), self.output.site]
         if linear:
             self.sites.append(Weight("linear.gain", (outcomes,), partial(torch.zeros, outcomes)))
+            self.register_buffer("limit", torch.full((outcomes,), _UNLIMITED))
         self.readout = nn.Parameter(torch.zeros(width, outcomes))
         self.offset = nn.Parameter(torch.zeros(outcomes))
         size = math.prod(self.shape)
@@ -100,11 +104,14 @@ class Dynamics(Network):
         values, vectors = torch.linalg.eigh(outcomes.T @ outcomes / len(outcomes))
         axes, top = vectors.flip(1)[:, :width], values[-1].clamp(min=1e-6).sqrt()
         self.axes[:, : axes.shape[1]], self.readout[: axes.shape[1]] = axes / top, axes.T * top
-        if self.linear:
+        if self.linear and self.linear.leads:
             outcomes, forecasts = x[:, lags:, self.controls :], self._forecasts(x)
-            left = (outcomes - forecasts).flatten(0, 1).square().nanmean(0).sqrt().nan_to_num()
+            errors = (outcomes - forecasts).flatten(0, 1).abs()
+            left = errors.square().nanmean(0).sqrt().nan_to_num()
             self.gain[:] = left * varies[self.controls :]
             self.readout.zero_()
+            if self.linear.controls:  # Without them, the layers keep up a cycle that it lets fade.
+                self.limit[:] = (errors / left).nan_to_num().amax(0).clamp(min=_LEAST_LIMIT)
         controls, states = self.summary(x).split([self.controls, width], -1)
         # States that no outcome stands for yet are given another window's course.
         for spare in range(axes.shape[1], width):
@@ -146,6 +153,8 @@ class Dynamics(Network):
 
     def _outputs(self, top: Tensor, f: Tensor) -> Tensor:
         own = self.offset + top[..., -self.shape[2] :] @ self.readout + f
+        if self.linear:  # No window shows a slow drift, which a long run would add up.
+            own = own.minimum(self.limit).maximum(-self.limit)
         return self.centre[self.controls :] + self.gain * own
 
     def _forecasts(self, x: Tensor) -> Tensor:

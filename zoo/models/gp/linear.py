@@ -19,6 +19,8 @@ _ORIGINS, _LONGEST = 64, 256
 """Candidates are judged by this many runs, of up to this many steps."""
 _WORTH_WANDERING = 0.05
 """The share of the squared error that a wandering level must save, since it never fades."""
+_POOR, _FORGOTTEN = 0.1, 0.9
+"""Shares of the outcomes' variance that its errors have, and of its errors' that a window holds."""
 _RIDGE, _REFILLS = 1e-6, 4
 _Level = Callable[[Tensor, Tensor], Tensor]
 
@@ -60,6 +62,8 @@ class LinearSystem(nn.Module):
     rate: Tensor
     shocks: Tensor
     starts: Tensor
+    leads: Tensor
+    """One, or zero if it forecasts only the mean and is kept for the way that its errors grow."""
 
     def __init__(self, controls: int, outcomes: int, lags: int) -> None:
         super().__init__()
@@ -70,6 +74,7 @@ class LinearSystem(nn.Module):
         for name, shape in shapes.items():
             self.register_buffer(name, torch.zeros(shape, dtype=torch.float64))
         self.register_buffer("spread", torch.ones_like(self.centre))
+        self.register_buffer("leads", torch.ones_like(self.rate))
 
     def _standard(self, rows: Tensor) -> Tensor:
         return ((rows - self.centre) / self.spread).nan_to_num(0.0)
@@ -199,6 +204,16 @@ class LinearSystem(nn.Module):
         self.starts[:] = principal_modes(starts[:: 1 + count // 1000]).view_as(self.starts)
         self.refit(sequences)
 
+    def stand_back(self, horizon: int) -> None:
+        """If it explains the controls' effect poorly, and holds nothing longer than a window does.
+
+        The layers can learn all of such a system, and do better with none of it to undo.
+        """
+        variance = self.variance(max(_LONGEST, horizon)) / self.spread[self.controls :].square()
+        within = variance[horizon - 1]
+        poor = (within > _POOR) & (within > _FORGOTTEN * variance[-1])
+        self.leads[()] = not (self.controls and poor.all())
+
     def refit(self, sequences: Sequence[Batch]) -> None:
         """The weights and shocks, at the chosen order and rate."""
         rate, innovations = float(self.rate), []
@@ -227,7 +242,7 @@ class LinearSystem(nn.Module):
         blind = windows[:, : self.lags, self.controls :].isnan().flatten(1).all(1)
         standard[:, : self.lags] *= ~blind[:, None, None]
         runs = self._run(self.weights, standard, self.weights[-1] + levels)
-        runs = torch.cat([standard[:, : self.lags, self.controls :], runs], 1)
+        runs = torch.cat([standard[:, : self.lags, self.controls :], runs], 1) * self.leads
         return (self.centre[self.controls :] + self.spread[self.controls :] * runs).to(windows)
 
     def response(self, noise: Tensor) -> Tensor:
@@ -247,4 +262,4 @@ class LinearSystem(nn.Module):
         """(MODES, steps, outcomes): what each principal axis of the starts adds to a forecast."""
         windows = pad(self.starts, (0, 0, 0, steps))
         runs = self._run(self.weights, windows, torch.zeros_like(self.weights[-1]))
-        return runs * self.spread[self.controls :]
+        return runs * self.spread[self.controls :] * self.leads

@@ -160,6 +160,7 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         if linear := self.network.linear:
             sequences = uncut(rows, linear.controls, self.layout.lengths, self.lags)
             linear.choose(sequences)
+            linear.stand_back(self.overlap)
             rows = self.as_rows(Batch.cat(sequences))
             self.growth[:] = linear.variance(self.overlap)
             for family in self.likelihood.families:
