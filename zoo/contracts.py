@@ -166,6 +166,8 @@ class TrainingDefaults:
     """On `lr`, for a site's location, and under None for every other parameter."""
     muon: tuple[str, ...] = ()
     """The sites whose locations take orthogonalised steps."""
+    head_start: float = 0.0
+    """The nats a row that its start has gained before the first step."""
 
 
 class Sites(NamedTuple):

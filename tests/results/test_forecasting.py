@@ -46,12 +46,12 @@ def test_growth_and_seasons_carry_on_in_logarithms(fitted):
 
 
 def test_a_random_walk_s_paths_are_whole_and_its_intervals_grow_as_the_root():
-    walk = pd.DataFrame(
-        {"date": range(150), "value": np.random.default_rng(1).normal(size=150).cumsum()}
-    )
-    ahead = series(walk).forecast(25)
+    walks = (np.random.default_rng(seed).normal(size=150).cumsum() for seed in range(5))
+    each = [series(pd.DataFrame({"date": range(150), "value": own})).forecast(25) for own in walks]
+    # One walk may well look as if it kept returning to a line.
+    assert np.median([own.std[[0, 24]] for own in each], 0) == pytest.approx([1, 5], rel=0.3)
+    ahead = each[0]
     assert ahead.to_frame().index.tolist() == list(range(150, 175))
-    assert ahead.std[[0, 24]] == pytest.approx([1, 5], rel=0.3)
     paths = ahead.sample(2000, seed=0)
     np.testing.assert_allclose(paths.std(0), ahead.std, rtol=0.1)
     assert np.diff(paths).std() == pytest.approx(1, rel=0.25)

@@ -71,7 +71,7 @@ def test_windows_count_each_observation_once():
 def test_a_twin_pays_for_the_swing_that_another_start_gives_and_only_in_training(decay):
     """With its GPs and noise off, a run is start·decayᵗ. A level that stays costs nothing."""
     u, y = torch.randn(30, 1), torch.linspace(-3, 9, 30)[:, None]
-    model = zoo.RecurrentGP(layers=1, lags=1, latent=1, horizon=4).build(u, y)
+    model = zoo.RecurrentGP(layers=1, lags=1, latent=1, horizon=4, linear=False).build(u, y)
     dynamics, windows = model.network, model.as_rows(Batch(u, y)).x[[3, 12] * 10_000]
     (layer,) = dynamics.layers
     layer.reflection.data.fill_(np.arctanh(decay))

@@ -19,13 +19,13 @@ HIGHEST_PARETO_K = 0.7
 _LONGER = "Raise `steps`, or leave it unset."
 
 
-def convergence(loss: np.ndarray, unit: str = "nats per row") -> Check:
+def convergence(loss: np.ndarray, unit: str = "nats per row", head_start: float = 0.0) -> Check:
     """Whether the per-step loss, in nats per row, had levelled off.
 
     The value is the fall late in the run over the fall in its first fifth. Late is the second half,
     long enough that a decaying learning rate cannot hide a descent. A jump in the loss marks a
     change of objective, such as a new KL weight, so neither fall is measured across one, and late
-    is then the last third, after the tuning.
+    is then the last third, after the tuning. A `head_start` counts as part of the early fall.
     """
     name, loss = "convergence", np.asarray(loss, float)
     steps, finite = loss.size, np.isfinite(loss)
@@ -46,7 +46,7 @@ def convergence(loss: np.ndarray, unit: str = "nats per row") -> Check:
     width = max(len(late) // 5, 1)
     level = np.median(late[-width:])
     late_fall = np.median(late[:width]) - level
-    early_fall = np.median(early[:3]) - np.median(early[4 * len(early) // 5 :])
+    early_fall = head_start + np.median(early[:3]) - np.median(early[4 * len(early) // 5 :])
     noise = 0.05 + 5 * np.median(jitter[-len(late) :]) / np.sqrt(width)
     share = float(late_fall / max(early_fall, noise))
     state = f"{level:.3g} {unit} after {steps:,} steps"

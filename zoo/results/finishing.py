@@ -38,7 +38,8 @@ def record_of(
 ) -> Record:
     """It has yet to be `examined`."""
     history = dict(run.history)
-    verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1])
+    head_start = run.members[0].model.defaults().head_start
+    verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1], head_start)
     if result.interrupted:
         message = (
             f"Training was interrupted after {run.steps:,} steps. This is the best fit so far."

@@ -151,7 +151,11 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         Under the heaviest KL they fall silent, which leaves the linear system.
         """
         usual = replace(super().defaults(), batch_size=8, members=4, stage=1000, doublings=0)
-        return replace(usual, kl_weights=(0.3, 3.0, 30.0) if self.network.linear else (0.3,))
+        if not (network := self.network).linear:
+            return replace(usual, kl_weights=(0.3,))
+        left = network.gain / network.spread[network.controls :]
+        gained = -float(left[left > 0].log().sum())
+        return replace(usual, kl_weights=(0.3, 3.0, 30.0), head_start=gained)
 
     def start_from(self, rows: Batch) -> None:
         """From windows."""
