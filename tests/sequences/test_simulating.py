@@ -75,7 +75,9 @@ def test_diagnosis_plot_and_report(fitted, new, tmp_path):
     assert "RecurrentGP" in (tmp_path / "page.html").read_text()
     exported = fitted.to_arviz(table, draws=10)
     prior, posterior = exported.prior_predictive["y"], exported.posterior_predictive["y"]
-    assert prior.std("draw").mean() > 2 * posterior.std("draw").mean()
+    # The prior lies round the linear system, so much of its spread is the noise.
+    doubt, left = (float(own.var("draw", ddof=1).mean()) - NOISE**2 for own in (prior, posterior))
+    assert doubt > 2**2 * abs(left)
 
 
 def test_a_fit_keeps_its_sequences_only_if_asked(tmp_path):
