@@ -134,9 +134,8 @@ def test_scales_masks_and_factors_count(name):
     result = edited(plain, scaled_and_masked)
     ours, theirs = losses(result, stock_elbo(name, "auto-diagonal"))
     assert_equal_under_one_seed(result, ours, theirs)
-    assert (
-        abs(with_gradient(result, ours)[0] - with_gradient(plain, losses(plain, None)[0])[0]) > 0.1
-    )
+    change = with_gradient(result, ours) - with_gradient(plain, losses(plain, None)[0])
+    assert change.abs().max() > 0.1
 
 
 def test_importance_weighting_is_stock_pyro_s_and_its_shortcut_is_the_same():

@@ -15,7 +15,6 @@ from zoo.data import Table
 from zoo.data.messages import listing
 from zoo.errors import Notice, notify
 from zoo.io.record import Record
-from zoo.mcmc.draws import Draws
 from zoo.models.recipe import Recipe
 from zoo.preparation.columns import TrainingData
 from zoo.results.exact import Start, fitted
@@ -34,11 +33,13 @@ def record(
     options: Options,
     progress: bool,
     held: Callable[[TrainingData], Batch] | None = None,
+    name: str | None = None,
 ) -> Record | None:
     """The fit, or None if the model or an option calls for minibatches.
 
     `describe` reads the data for a recipe, as it did for `given`. `held` gives the user's own
-    held-out rows. It runs on the CPU, uncompiled, and is too short to need a checkpoint.
+    held-out rows, and `name` is that of a guide outside the catalogue. It runs on the CPU,
+    uncompiled, and is too short to need a checkpoint.
     """
     if given.scratch or not (found := model.exact(given.layout)):
         return None
@@ -47,7 +48,7 @@ def record(
         "batch_size": (options.batch_size or math.inf) < given.layout.rows,
         "validation": options.validation not in ("auto", 0) and held is None,
     }
-    if unused := [name for name, own in asked.items() if own]:
+    if unused := [option for option, own in asked.items() if own]:
         if not series:
             return None
         notify(f"A series is fitted whole and backtested, so {listing(unused)} is ignored.")
@@ -66,7 +67,7 @@ def record(
         return None
     built: Any = start.density.model
     settings = of_model(start.spec, built) | {
-        "guide": "nuts" if choice.family is Draws else choice.name,
+        "guide": name or choice.name,
         "prior_scale": 1.0,
         "kl_weight": kl_weight,
         "balance": 0.0,

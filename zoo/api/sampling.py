@@ -32,12 +32,9 @@ def sample(
     model: Recipe, data: Any, y: Any, options: Options, progress: bool, **reading: Any
 ) -> Record:
     """`steps` is the number of draws in a chain, and `members` the number of chains."""
-    refusal = DataError(
-        f"nuts samples only a small BNN or an exact GP, not this {type(model).__name__}. "
-        f"{_INSTEAD}."
-    )
+    only = "nuts samples only a small BNN or an exact GP"
     if model.is_latent or model.reads_sequences:
-        raise refusal
+        raise DataError(f"{only}, not a {type(model).__name__}. {_INSTEAD}.")
     draws, seed, where = int(options.steps or DRAWS), int(options.seed), options.where()
     require("steps", draws, draws >= FEWEST_DRAWS, f"at least {FEWEST_DRAWS} for nuts")
     chains = CHAINS if isinstance(options.members, str) else int(options.members)
@@ -56,10 +53,10 @@ def sample(
     with isolated(seed):
         schema, layout, batch, *_ = given = describe(recipe=model)
         plain = replace(options, members=chains, batch_size=None, validation=0)
-        if found := exact.record(model, choice, given, describe, plain, progress):
+        if found := exact.record(model, choice, given, describe, plain, progress, name="nuts"):
             return found
         if model.for_sampler is None:
-            raise refusal
+            raise DataError(f"{only}, and this {type(model).__name__} is neither. {_INSTEAD}.")
         recipe = model.for_sampler(layout)
         _check_size(recipe.program(layout).sites.size, layout.rows)
         spec = MemberSpec(recipe, layout, choice, False)

@@ -16,7 +16,6 @@ from zoo.diagnostics.diagnosis import inapplicable
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc import nuts
-from zoo.mcmc.draws import Draws
 from zoo.models.handlers import traced
 from zoo.predictive.exact import mixture_of
 from zoo.predictive.held_out import HeldOutPredictions, gather, shuffled, spread_out
@@ -59,7 +58,8 @@ def fitted(start: Start, settings: dict[str, Any], held: Batch | None, progress:
     """With no `steps` in the settings, full-rank is solved for and other guides take a stage."""
     schema, spec, density, peak = start
     choice, rows, model = spec.choice, density.rows, density.model
-    sampled, solved = choice.family is Draws, choice.name == "full-rank" and not settings["steps"]
+    sampled = settings["guide"] == "nuts"
+    solved = settings["guide"] == "full-rank" and not settings["steps"]
     spread = choice.entry.has_density or sampled
     with isolated(settings["seed"]), torch.no_grad():
         normal, history = best_normal(density, peak) if spread else (peak, {})
