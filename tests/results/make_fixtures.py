@@ -36,6 +36,13 @@ VARIANTS = {
     "ordinal": (_bnn(likelihood="ordinal"), "map", "legs"),
     "roles": (_bnn(gated=True), "auto", "length"),
     "unlabelled": (zoo.BNN(), "auto", "moon"),
+    "exact-gp": (zoo.DeepGP(kernel=("trend", "rbf"), likelihood="normal"), "auto", "length"),
+    "series": (zoo.DeepGP(), "auto", "length"),
+    "recurrent-linear": (
+        zoo.RecurrentGP(lags=2, latent=1, inducing=6, horizon=6),
+        "auto",
+        "length",
+    ),
     "nuts": (zoo.BNN(hidden=()), "nuts", "length"),
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
     "vae-rules": (zoo.VAE(latent=2, hidden=(4, 4), residual=True), "auto", None),
@@ -73,7 +80,8 @@ def make(name, recipe, guide, outcome):
     else:
         roles = {"group": "kind", "exposure": "width"} if name == "roles" else {}
         table = rides if name == "vae-rules" else animals
-        result = train(table(120), target=outcome, **roles)
+        timed = {"time": "width"} if name == "series" else {}
+        result = train(table(120), target=outcome, **roles, **timed)
         result = result.calibrate(animals(100, seed=2)) if roles else result
         rows = table(8, seed=int(table is animals))
         dates = dict.fromkeys(rows.select_dtypes("datetime"), str)

@@ -6,11 +6,13 @@ Windows overlap, so a random fold of them would hold nothing that training had n
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from zoo.contracts import Batch
-from zoo.models.windows import spans
+from zoo.models.windows import apart, spans
+from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.simulation import Simulation, window_after
 from zoo.training.loop import TrainingLoop
 from zoo.tuning.checkpoint import Checkpoint, Trial
@@ -20,7 +22,7 @@ from zoo.tuning.stages import Plan, Result, Tuner
 _COVERAGE = 0.85
 """Noise is widened until 90% intervals cover this much. A tail is short and its errors are alike,
 and the finished fit has seen more, so a smaller shortfall is no evidence."""
-_WIDENINGS = 25
+_WIDENINGS, _ORIGINS = 25, 4
 
 
 class TailTuner(Tuner):
@@ -31,19 +33,32 @@ class TailTuner(Tuner):
         super().__init__(run, replace(plan, held_out=0), checkpoint)
         model: Any = run.members[0].model
         lags, lengths = model.lags, list(model.layout.lengths)
-        self._windows, tails, kept = [], [], []
-        for sequence in (data[steps] for steps in torch.arange(len(data)).split(lengths)):
+        self._data, self._sequences = data, apart(data, lengths)
+        heads, tails, kept = [], [], []
+        for sequence in self._sequences:
             length = len(sequence)
             first = max(length - round(length * plan.held_out / len(data)), lags + 1)
             kept.append(spans(length, lags, model.overlap)[1] <= first)
-            if first < length:
-                self._windows.append(window_after(sequence, first, lags))
-                tails.append(sequence.y[first:])
+            heads.append(sequence[:first])
+            tails.append(sequence.y[first:])
         self._none = Correction.none(run.data.y[0, 0])
-        if tails and not torch.cat(tails).isnan().all():
+        if not torch.cat(tails).isnan().all():
             self._y = torch.cat(tails).to(run.data.y.device)
             self.folds = [Fold(run.members, Batch(torch.arange(len(self._y)), self._y))]
             run.loader.train_on([torch.cat(kept).nonzero()[:, 0]] * len(run.members))
+            self._refit(heads)
+            pairs = zip(self._sequences, map(len, heads), strict=True)
+            self._tails = [(own, at) for own, at in pairs if at < len(own)]
+            self._windows = [window_after(model, own, at) for own, at in self._tails]
+
+    def _refit(self, sequences: list[Batch]) -> None:
+        """What least squares fits must not see the ends before they are scored either."""
+        models: list[Any] = [member.model for member in self.run.members]
+        for model in models:
+            model.refit(sequences)
+        windows = models[0].as_rows(self._data).x
+        for own in (self.run.data, self.run.loader.data):
+            own.x.copy_(windows)
 
     def score(self, steps: int) -> Trial:
         if not self.folds:
@@ -84,5 +99,19 @@ class TailTuner(Tuner):
         if not self.folds:
             return Result(None, self._none, self.last_gain)
         simulation = Simulation(self.run.updated(), self._windows)
-        correction = self._widened(simulation)
-        return Result(simulation.held_out(self._y), correction, self.last_gain)
+        correction, predictions = self._widened(simulation), simulation.held_out(self._y)
+        predictions |= self._backtests()
+        self._refit(self._sequences)
+        return Result(predictions, correction, self.last_gain)
+
+    def _backtests(self) -> HeldOutPredictions:
+        """Runs from several origins in the last sequence's tail, with its steps for times."""
+        (sequence, first), members = self._tails[-1], self.run.members
+        origins = range(first, len(sequence), -(-(len(sequence) - first) // _ORIGINS))
+        windows = [window_after(members[0].model, sequence, at) for at in origins]
+        time = np.concatenate([np.arange(at, len(sequence)) for at in origins])
+        origin = np.repeat(origins, len(sequence) - np.array(origins))
+        found = Simulation(members, windows, 4 * len(members)).held_out(
+            sequence.y[time].to(self._y)
+        )
+        return {"backtest_pit": found["pit"], "time": time, "origin": origin}
