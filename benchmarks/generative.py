@@ -17,7 +17,12 @@ from zoo.diagnostics.plots import image_grid
 fit = partial(zoo.fit, progress=False)
 BINARY = zoo.VAE(likelihood="bernoulli")
 RUNS: dict[str, dict[str, Any]] = {
-    "classic": {"model": replace(BINARY, flow=1), "guide": "map", "steps": 34_000, "validation": 0},
+    "classic": {
+        "model": replace(BINARY, flow=1, residual=False),
+        "guide": "map",
+        "steps": 34_000,
+        "validation": 0,
+    },
     "default": {"model": BINARY, "guide": "auto"},
 }
 

@@ -108,13 +108,12 @@ class VAE(NetworkRecipe):
         if self.residual is True and not dense:
             raise DataError("residual=True needs the zoo's own dense layers. Leave it out.")
         usual = dense and self.hidden == "auto" and not compact
-        plenty, given = bool(image) and layout.rows > MANY_IMAGES, layout.inputs is not None
+        plenty = bool(image) and layout.inputs is None and layout.rows > MANY_IMAGES
         latent = 32 if columns > 200 else min(16, 2 * columns) if many else min(8, columns + 1)
         chosen: dict[str, Any] = {
-            "residual": usual and (plenty or not (image or given)),
-            # A large latent takes over what the inputs should say, and samples then ignore them.
-            "latent": min(latent, 10) if plenty and given else latent,
-            "flow": int(usual and plenty and not given and self.latent == "auto"),
+            "residual": usual and layout.inputs is None and (plenty or not image),
+            "latent": latent,
+            "flow": int(usual and plenty and self.latent == "auto"),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else (256,) if convolutional else (width, width),
