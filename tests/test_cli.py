@@ -119,7 +119,8 @@ def test_generate_rows_repeats_only_with_a_seed(files):
 
 
 def test_a_name_and_a_value_may_hold_an_equals_sign(files):
-    table = pd.DataFrame({"n": np.arange(40) / 3, "n=1": [2, 3] * 20, "age": ["<=50", ">50"] * 20})
+    ages = np.repeat(["<=50", ">50"], 20)
+    table = pd.DataFrame({"n": np.arange(40) / 3, "n=1": [2, 3] * 20, "age": ages})
     table.to_csv("signs.csv", index=False)
     run(f"fit signs.csv --model vae --type n=1=category {QUICK} -o signs.zoo")
     assert zoo.load("signs.zoo").schema.outcomes.columns[1].classes == (2, 3)

@@ -169,7 +169,7 @@ class TrainingDefaults:
     """On `lr`, for a site's location, and under None for every other parameter."""
     muon: tuple[str, ...] = ()
     """The sites whose locations take orthogonalised steps, and such parameters of the model's."""
-    head_start: float = 0.0
+    head_start: Tensor | float = 0.0
     """The nats a row that its start has gained before the first step."""
 
 

@@ -127,7 +127,9 @@ def test_a_row_without_an_outcome_is_left_out_and_counted():
 
 def test_a_large_offset_keeps_its_precision():
     x, y = line()
-    small, large = (brief(zoo.BNN(hidden=()), "map", x, y + c).predict(x) for c in (0, 1e9))
+    # On all rows the bias starts at its optimum, where Adam would step along rounding errors.
+    fits = (brief(zoo.BNN(hidden=()), "map", x, y + c, batch_size=128) for c in (0, 1e9))
+    small, large = (own.predict(x) for own in fits)
     np.testing.assert_allclose(large.mean - 1e9, small.mean, atol=1e-4)
 
 

@@ -38,7 +38,7 @@ def record_of(
 ) -> Record:
     """It has yet to be `examined`."""
     history = dict(run.history)
-    head_start = run.members[0].model.defaults().head_start
+    head_start = float(run.members[0].model.defaults().head_start)
     verdict = convergence(history["loss"], result.last_gain, rows.y.shape[1], head_start)
     if result.interrupted:
         message = (

@@ -69,7 +69,7 @@ class RuledTable(Table):
             if (broken := rule.broken(rows)).any():
                 raise DataError(
                     f"Row {broken.argmax()} of `given` breaks a rule of every training row: "
-                    f"{rule.text(self.columns)}. Correct it, or fit with VAE(rules=False)."
+                    f"{rule.text(self.columns)!r}. Correct it, or fit with rules=False."
                 )
 
     def variables_of(self, rows: np.ndarray) -> np.ndarray:

@@ -154,7 +154,7 @@ class RecurrentModel(NetworkProgram, LatentProgram):
         if not (network := self.network).linear:
             return replace(usual, kl_weights=(0.3,))
         left = network.gain / network.spread[network.controls :]
-        gained = -float(left[left > 0].log().sum())
+        gained = -left.where(left > 0, 1.0).log().sum()
         return replace(usual, kl_weights=(0.3, 3.0, 30.0), head_start=gained)
 
     def start_from(self, rows: Batch) -> None:
