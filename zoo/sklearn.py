@@ -27,6 +27,9 @@ def _canonical(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, An
     """scikit-learn asks that an array's fit be the same, to the last digit, for a weight of two and
     a row given twice, in any order. So small whole weights become copies, and rows are sorted.
     """
+    if isinstance(x, pd.DataFrame) and weights is None and _wraps_an_array(x):
+        order = _order(x.to_numpy(), y)
+        return x.iloc[order], y[order], None
     if is_frame(x):
         return x, y, weights
     x = native(x)
@@ -35,9 +38,19 @@ def _canonical(x: Any, y: np.ndarray, weights: Any) -> tuple[Any, np.ndarray, An
         weights = roles.values("sample_weight", roles.describe("sample_weight", series), series)
         if not (weights % 1).any() and weights.sum() <= _MOST_COPIES * len(x):
             x, y, weights = x.repeat(weights.astype(int), 0), y.repeat(weights.astype(int), 0), None
-    keys = x.reshape(len(x), -1)[:, :_SORTED_COLUMNS]
-    order = np.lexsort([*y.reshape(len(y), -1).T, *keys.T[::-1]])
+    order = _order(x, y)
     return x[order], y[order], None if weights is None else weights[order]
+
+
+def _wraps_an_array(frame: pd.DataFrame) -> bool:
+    """scikit-learn asks that such a frame give the array's fit too."""
+    floats = all(isinstance(own, np.dtype) and own.kind == "f" for own in frame.dtypes)
+    return floats and isinstance(frame.columns, pd.RangeIndex)
+
+
+def _order(x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    keys = x.reshape(len(x), -1)[:, :_SORTED_COLUMNS]
+    return np.lexsort([*y.reshape(len(y), -1).T, *keys.T[::-1]])
 
 
 class _Estimator(BaseEstimator):
