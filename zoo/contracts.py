@@ -15,6 +15,8 @@ from torch import Tensor
 ROWS, OUTCOME = "rows", "y"
 """The plate over rows, outside which sites are global, and the site of the modelled columns."""
 Weights = dict[str, Tensor]
+Parts = tuple[tuple[str, tuple[int, ...], str], ...]
+"""The name, shape and type of each of a dict's inputs, which lie side by side in a flat row."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -132,6 +134,7 @@ class Layout:
     unlabelled: int = 0
     """The rows without an outcome that shaped a graph of the inputs, with so many `anchors`."""
     anchors: int = 0
+    parts: Parts = ()
 
     def is_noisy(self, noise: bool | None = None) -> bool:
         """Whether samples get the likelihood's noise. On grey or colour it is only speckle."""
@@ -165,6 +168,10 @@ class TrainingDefaults:
     weights_per_label: float = 1.0
     stops_early: bool = False
     """Whether it takes one short run of at most `stage` steps, in place of tuning in stages."""
+    one_cycle: bool = False
+    """Whether it takes `stage` steps with fixed regularisers, and never trains on held-out rows."""
+    augmentations: Mapping[str, float] = field(default_factory=dict)
+    """Hyperparameters of `augment` that are zero, each with the value to take if that helps."""
     rate_factors: Mapping[str | None, float] = field(default_factory=dict)
     """On `lr`, for a site's location, and under None for every other parameter."""
     muon: tuple[str, ...] = ()
@@ -257,6 +264,9 @@ class Model(Protocol):
     encodes_gaps: bool
     """Whether `propose` is close to the posterior of a row with gaps, as it is of a whole one."""
 
+    augments: bool
+    """Whether `augment` may change the inputs."""
+
     exact: Exact | None
     """Set if rows are not independent given the global sites. Predictions then go through it."""
 
@@ -300,6 +310,11 @@ class Model(Protocol):
     # Shortcuts. Each gives what the call gives, sooner, and is None unless the model declares it.
     outputs: Callable[[Weights, Tensor], Tensor] | None
     """f, for a model without latents."""
+    advanced: Callable[..., Tensor] | None
+    """x after the frozen layers that it meets first, in a form that the model takes in its place.
+
+    Given also the weights that all draws share, it goes on to this member's first random layer.
+    """
     moments: Callable[["Guide"], tuple[Callable[[Weights, Tensor], Tensor], int]] | None
     """A function for f's means, then variances, and how many Normals it takes as `noise`."""
     importance_bound: Callable[..., Tensor] | None

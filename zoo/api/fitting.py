@@ -46,7 +46,7 @@ from zoo.tuning.checkpoint import Checkpoint
 from zoo.tuning.defaults import Options, is_share, wants_few_weights
 from zoo.tuning.early_stopping import EarlyStopper
 from zoo.tuning.folds import split_tallies
-from zoo.tuning.stages import Plan, Tuner, train
+from zoo.tuning.stages import OneCycle, Plan, Tuner, train
 from zoo.tuning.tails import TailTuner
 
 MOST_PARAMETERS = MEMORY_LIMIT // 40
@@ -254,7 +254,7 @@ def fit(
                 twin=devices.twin(spec, built[0], where),
                 validation=held,
             )
-            tuner: Any = EarlyStopper if plan.stops_early else Tuner
+            tuner: Any = EarlyStopper if plan.stops_early else OneCycle if plan.one_cycle else Tuner
             tuner = partial(TailTuner, given.rows) if given.layout.lengths else tuner
             result = train(run, plan, saved, tuner)
     finishing.complete(run, result)

@@ -2,7 +2,8 @@
 
 import copy
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
@@ -14,11 +15,14 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 import guides
-from zoo.contracts import Weights
+from zoo.contracts import Parts, Weights
 from zoo.errors import DataError
+from zoo.models.calling import arguments, logits
+from zoo.models.head import Head
 from zoo.models.networks import Network
 from zoo.models.priors import Weight
 
+_AT_ONCE, _MOST_FEATURES = 1 << 20, 1 << 27
 _BatchNorm = nn.modules.batchnorm._BatchNorm
 _NORMS = (nn.modules.batchnorm._NormBase, nn.LayerNorm, nn.GroupNorm, nn.RMSNorm)
 _EFFECTS: dict[Any, Callable[..., Tensor]] = {
@@ -70,28 +74,9 @@ class _Watch(TorchFunctionMode):
         }
 
 
-def outputs_of(module: nn.Module, x: Tensor, role: str = "network") -> Tensor:
-    """A copy's outputs (rows, width) for `x`, or a `DataError` that says why there are none."""
-    try:
-        with torch.enable_grad():
-            out = copy.deepcopy(module).cpu().float().eval().requires_grad_()(x)
-    except (RuntimeError, ValueError, IndexError, TypeError) as error:
-        raise DataError(
-            f"The {role} cannot take rows of shape {tuple(x.shape[1:])} and type {x.dtype}: "
-            f"{str(error).splitlines()[0]}. Change its first layer or the data. A frame arrives "
-            "encoded, with a feature for each class; an array arrives as it is."
-        ) from error
-    if not isinstance(out, Tensor) or out.shape[:1] != x.shape[:1]:
-        raise DataError(f"The {role} must return one tensor, with a row for each row of input.")
-    return out.reshape(len(x), -1)
-
-
-def gives_probabilities(out: Tensor) -> bool:
-    """Whether the last operation behind these outputs, reshaping aside, squashes them."""
-    node: Any = out.grad_fn
-    while node and node.name().startswith(("View", "Reshape", "Squeeze", "Unsqueeze", "Select")):
-        node = node.next_functions[0][0]
-    return node is not None and node.name().startswith(("Sigmoid", "Softmax"))
+def _is_trained(layer: nn.Module, chosen: Weights) -> bool:
+    sampled = {id(value) for value in chosen.values()}
+    return all(own.requires_grad or id(own) in sampled for own in layer.parameters())
 
 
 class Adopted(Network):
@@ -101,23 +86,27 @@ class Adopted(Network):
     it, with rows on the first axis. Every other weight gets one draw per batch. With `pretrained`,
     priors are centred on the present values and everything else is frozen.
 
-    The copy stays in evaluation mode, since the guide supplies the noise. Batch normalisation
-    uses each batch's statistics in training, and `refresh` sets the running ones.
+    The copy stays in evaluation mode, since the guide supplies the noise. Batch normalisation that
+    is not frozen uses each batch's statistics in training, and `refresh` sets the running ones.
     """
 
     vectorised = False
+    _example: Tensor
 
     def __init__(
-        self, module: nn.Module, example: Tensor, layers: Sequence[str] | None, pretrained: bool
+        self, module: nn.Module, example: Tensor, layers: Sequence[str] | None, pretrained: bool, parts: Parts = ()
     ) -> None:
         super().__init__()
+        self._parts, self._heads = parts, dict[int, Head | None]()
+        self.register_buffer("_example", example.clone(), persistent=False)
         self.module = copy.deepcopy(module).cpu().float().eval()
         self.learning_rate, self.init_scale = (1e-3, 1e-3) if pretrained else (3e-3, 3e-3)
         chosen = self._choose(layers)
         watches = [_Watch(chosen, rows) for rows in (3, 5)]
         for watch, rows in zip(watches, (3, 5), strict=True):
+            args, named = arguments(self.module, example[:1].repeat_interleave(rows, 0), parts)
             with watch, torch.no_grad():
-                self.module(example[:1].repeat_interleave(rows, 0))
+                self.module(*args, **named)
         self._routed = sorted(watches[0].once_per_row() & watches[1].once_per_row())
         first = next((name for name in watches[0].uses if chosen[name].dim() > 1), None)
         matrices = (name for name, value in self.module.named_parameters() if value.dim() > 1)
@@ -134,9 +123,18 @@ class Adopted(Network):
             for layer in self.module.modules()
             if not pretrained and all(p.requires_grad for p in layer.parameters())
         ]
+        self._all_norms = [own for own in self.module.modules() if isinstance(own, _BatchNorm)]
+        self._norms = [
+            norm
+            for norm in self._all_norms
+            if norm.track_running_stats and not pretrained and _is_trained(norm, chosen)
+        ]
+        self._recurrent = any(isinstance(own, nn.RNNBase) for own in self.module.modules())
+        weights = {name for name, value in self.module.named_parameters() if value.dim() > 1}
         self._demote(chosen, pretrained)
-        norms = (layer for layer in self.module.modules() if isinstance(layer, _BatchNorm))
-        self._norms = [] if pretrained else [norm for norm in norms if norm.track_running_stats]
+        self._cuts = [frozenset([*chosen, *dict(self.module.named_parameters())])]
+        """For each cut, the tensors that come after it."""
+        self.has_backbone = bool(weights - self._cuts[0])
 
     def _choose(self, layers: Sequence[str] | None) -> Weights:
         """By their first names. With no layers named, what the user froze stays frozen."""
@@ -183,21 +181,83 @@ class Adopted(Network):
                     buffer = buffers.setdefault(id(value), value.detach())
                     owner.register_buffer(leaf, buffer, persistent=pretrained or not only_a_start)
 
-    def _run(self, weights: Weights, x: Tensor, batch_statistics: bool, track: bool) -> Tensor:
-        for norm in self._norms:
-            norm.training, norm.track_running_stats = batch_statistics, track
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Adopted":
+        """torch moves each buffer apart, which would untie those that are one tensor."""
+        moved: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def once(value: Tensor) -> Tensor:
+            if isinstance(value, nn.Parameter):  # moved in place
+                return fn(value)
+            if id(value) not in moved:
+                moved[id(value)] = value, fn(value)
+            return moved[id(value)][1]
+
+        self._heads.clear()
+        return super()._apply(once, recurse)
+
+    def _tensors(self, weights: Weights) -> Weights:
+        """These weights, with embeddings' padding as it was, and the module's other tensors."""
         weights = dict(weights)
         for name in sorted(self._padded.keys() & weights.keys()):
             layer = self._padded[name]
-            padding = torch.arange(len(layer.weight), device=x.device).eq(layer.padding_idx or 0)
-            weights[name] = torch.where(padding[:, None], layer.weight, weights[name])
-        with _Route([weights[name] for name in self._routed]):
-            return functional_call(self.module, weights, (x,)).reshape(len(x), -1)
+            padding = torch.arange(len(layer.weight), device=layer.weight.device)
+            padding = padding.eq(layer.padding_idx or 0)[:, None]
+            weights[name] = torch.where(padding, layer.weight, weights[name])
+        return {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())} | weights
+
+    def _whole(
+        self, tensors: Mapping[str, Tensor], x: Tensor, batch: bool = False, track: bool = True
+    ) -> Tensor:
+        """With `batch`, normalisation uses its statistics, and keeps them if it is to `track`."""
+        for norm in self._norms:
+            norm.training, norm.track_running_stats = batch, track
+        out = functional_call(self.module, dict(tensors), *arguments(self.module, x, self._parts))
+        return logits(out).reshape(len(x), -1)
 
     def forward(self, weights: Weights, x: Tensor) -> Tensor:
-        return self._run(
-            weights, x, batch_statistics=self.training, track=not (self.training and self.stateless)
-        )
+        tensors, cut = self._tensors(weights), x.dim() - self._example.dim() - 2
+        routed = _Route([tensors[name] for name in self._routed])
+        with routed, _without_cudnn() if self._recurrent else nullcontext():
+            if cut < 0:
+                return self._whole(tensors, x, self.training, not (self.training and self.stateless))
+            head = self._head(cut)
+            assert head is not None
+            return head(tensors, x)
+
+    def _head(self, cut: int) -> Head | None:
+        """What follows the cut with this number. At 0, all before it is frozen."""
+        if cut not in self._heads:
+            self._heads[cut], tensors = None, self._tensors({})
+            spared = (own for name, own in tensors.items() if name not in self._cuts[cut])
+            batched = any(own.running_mean is None for own in self._all_norms)
+            if any(own.dim() > 1 for own in spared) and not batched and (cut or not self._norms):
+                with suppress(RuntimeError, ValueError, LookupError, TypeError):
+                    self._heads[cut] = Head.of(self._whole, tensors, self._cuts[cut], self._example)
+        return self._heads[cut]
+
+    def advanced(self, x: Tensor, shared: Weights | None = None) -> Tensor:
+        """Features have two axes more than inputs, and as many more as the number of their cut."""
+        if len(x.shape) != self._example.dim():
+            return x
+        cut = 0
+        if shared is not None:
+            varying = frozenset(site.name for site in self.sites) - shared.keys()
+            self._cuts += [varying] * (varying not in self._cuts[1:])
+            cut = self._cuts.index(varying, 1)
+        if (head := self._head(cut)) is None or len(x) * head.width > _MOST_FEATURES:
+            return x
+        tensors, example = self._tensors(shared or {}), self._example[:1]
+        size = max(1, min(256, _AT_ONCE // example.numel()))
+        result = torch.empty(len(x), head.width, device=x[:0].device)
+        for start in range(0, len(x), size):
+            rows = x[start : start + size].to(example)
+            found = head.features(self._whole, tensors, rows)
+            if found is None:  # Transformers leaves a mask out if no row has padding.
+                found = head.features(self._whole, tensors, torch.cat([rows, example]))
+            if found is None:
+                return x
+            result[start : start + size] = found[: len(rows)]
+        return result.view(len(x), *[1] * (example.dim() + cut), -1)
 
     def train(self, mode: bool = True) -> "Adopted":
         self.training = mode
@@ -212,4 +272,14 @@ class Adopted(Network):
             for norm in self._norms:
                 norm.momentum = 1.0
             weights = {name: value[0] for name, value in draw().items()}
-            self._run(weights, x, batch_statistics=True, track=True)
+            self._whole(self._tensors(weights), x, batch=True)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its recurrent layers have no gradient in evaluation mode, and move their weights in place."""
+    before, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = before

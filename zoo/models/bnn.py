@@ -10,11 +10,14 @@ from torch import Tensor, nn
 
 from zoo.contracts import Batch, Layout, TrainingDefaults, Weights
 from zoo.errors import DataError
-from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models import convnet
+from zoo.models.adopted import Adopted
+from zoo.models.augmentation import AMOUNTS, Augmentation
+from zoo.models.calling import gives_probabilities, outputs_of
 from zoo.models.gated import Features, Gated
 from zoo.models.graph import OnGraph
 from zoo.models.network_program import NetworkProgram
-from zoo.models.networks import Binned, Dense, Network, convolutional
+from zoo.models.networks import Binned, Dense, Network
 from zoo.models.program import shortcut
 from zoo.models.recipe import NetworkRecipe
 from zoo.options import is_positive, require, require_flag
@@ -38,6 +41,54 @@ class BNNModel(NetworkProgram):
     @shortcut
     def outputs(self, weights: Weights, x: Tensor) -> Tensor:
         return self.network(weights, self.given(x))
+
+    @shortcut
+    def advanced(self, x: Tensor, shared: Weights | None = None) -> Tensor:
+        # A new label is replaced by a known one in each draw.
+        return x if self.layout.labels else self.network.advanced(x, shared)
+
+    def given(self, x: Tensor) -> Tensor:
+        return x if x.dim() > len(self.layout.inputs or ()) + 2 else super().given(x)
+
+
+class ImageModel(BNNModel):
+    """The same program, trained on flipped and shifted images: as `chosen`, or if they help."""
+
+    def __init__(self, *parts: Any, chosen: Collection[str] | None) -> None:
+        super().__init__(*parts)
+        self.augmentation, self._open = Augmentation(chosen or ()), chosen is None
+        self.augments = self._open or bool(chosen)
+
+    def augment(self, rows: Batch) -> Batch:
+        return replace(rows, x=self.augmentation(self.given(rows.x))) if self.augments else rows
+
+    def defaults(self) -> TrainingDefaults:
+        return replace(super().defaults(), augmentations=AMOUNTS if self._open else {})
+
+    def hyperparameters(self) -> dict[str, Tensor]:
+        own = dict(self.augmentation.named_buffers()) if self.augments else {}
+        return super().hyperparameters() | own
+
+    def learned(self) -> dict[str, Any]:
+        used = tuple(name for name, amount in self.augmentation.named_buffers() if amount)
+        return super().learned() | {"augment": used}
+
+
+class ConvolutionalModel(ImageModel):
+    """On the network for images, which trains in one cycle of the learning rate."""
+
+    def defaults(self) -> TrainingDefaults:
+        rows, batch = self.layout.rows, min(self.layout.rows, 64)
+        kernels = [site.name for site in self.network.sites if len(site.shape) == 4]
+        return replace(
+            super().defaults(),
+            batch_size=batch,
+            stage=min(max(20 * rows // batch, 300), 6000),
+            kl_weights=(0.01,),
+            one_cycle=True,
+            rate_factors=dict.fromkeys(kernels, 10.0),
+            muon=tuple(kernels),
+        )
 
 
 class LinearModel(BNNModel):
@@ -109,6 +160,10 @@ class BNN(NetworkRecipe):
         given.
     gated: whether a table gets gates on its inputs, a linear path and one short run, as it does
         unless `hidden` is given.
+    filters: how many each block of batch-normalised convolutions has. If `hidden` is given and
+        this is not, the convolutions are few and plain.
+    augment: "flip", "shift", both (True) or neither (False), for training images. "auto" takes
+        those that help on held-out rows.
     bins: how many ramps each continuous input is expanded into; none in a plain perceptron.
     prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
@@ -123,6 +178,8 @@ class BNN(NetworkRecipe):
     layers: tuple[str, ...] | None = None
     pretrained: bool = False
     gated: bool | str = "auto"
+    filters: tuple[int, ...] | str = "auto"
+    augment: bool | tuple[str, ...] | str = "auto"
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -131,6 +188,9 @@ class BNN(NetworkRecipe):
         require("network", module, isinstance(module, nn.Module | None), "a torch.nn.Module")
         self._set(pretrained=require_flag("pretrained", self.pretrained))
         self._set(gated=require_flag("gated", self.gated, "auto"))
+        if not (isinstance(self.filters, str) and self.filters == "auto"):
+            self._sizes("filters", "a tuple of sizes, such as (32, 64, 128)")
+        self._check_augment()
         if module is None and (self.layers is not None or self.pretrained):
             raise DataError("layers and pretrained describe your own module. Pass it as network.")
         architecture = {
@@ -139,10 +199,12 @@ class BNN(NetworkRecipe):
             self.convolutional,
             bins,
             self.gated or "auto",
+            self.filters,
         }
         if module is not None and architecture != {"auto"}:
             raise DataError(
-                "hidden, activation, convolutional, bins and gated do not apply to your network."
+                "hidden, activation, convolutional, filters, bins and gated do not apply to your "
+                "network."
             )
         if self.layers is not None:
             several = isinstance(self.layers, Collection) and not isinstance(self.layers, str)
@@ -150,6 +212,16 @@ class BNN(NetworkRecipe):
             valid = bool(names) and all(isinstance(name, str) for name in names)
             require("layers", self.layers, valid, "at least one name of a layer")
             self._set(layers=names)
+
+    def _check_augment(self) -> None:
+        given: Any = self.augment
+        if isinstance(given, bool):
+            self._set(augment=tuple(AMOUNTS) if given else ())
+        elif not (isinstance(given, str) and given == "auto"):
+            names = tuple(given) if isinstance(given, list | tuple | set) else (given,)
+            valid = all(isinstance(name, str) and name in AMOUNTS for name in names)
+            require("augment", given, valid, "'flip', 'shift', both, True, False or 'auto'")
+            self._set(augment=tuple(name for name in AMOUNTS if name in names))
 
     @property
     def own_network(self) -> nn.Module | None:
@@ -200,21 +272,35 @@ class BNN(NetworkRecipe):
         if self._is_regression(layout):
             return "laplace-approximation"
         gated = self._gates(layout) and self.hidden != () and not layout.anchors
-        return "dropout" if gated else self.guide
+        blocks = self._filters(layout) and not layout.anchors
+        return "dropout" if gated or blocks else self.guide
 
     @property
     def reads_unlabelled(self) -> bool:
         architecture = {self.hidden, self.activation, self.convolutional, self.bins, self.gated}
-        return self.network is None and architecture == {"auto"}
+        return self.network is None and architecture | {self.filters} == {"auto"}
 
     @property
     def shapes_outcomes(self) -> bool:
         return self.gated is True or (self.gated == "auto" and self.hidden == "auto")
 
     def is_convolutional(self, layout: Layout) -> bool:
-        return self.network is None and self._convolves(len(layout.inputs or ()) == 3, usually=True)
+        images = len(layout.inputs or ()) == 3
+        if self.filters not in ("auto", ()):
+            if not images or self.convolutional is False:
+                raise DataError("filters applies to convolutions of images. Leave it out.")
+            return True
+        return self.network is None and self._convolves(images, usually=True)
+
+    def _filters(self, layout: Layout, compact: bool = False) -> tuple[int, ...]:
+        if not isinstance(self.filters, str):
+            return self.filters
+        usual = self.is_convolutional(layout) and self.hidden == "auto" and not compact
+        return convnet.usual_filters(layout.inputs or ()) if usual else ()
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
+        if self.augment not in ("auto", ()) and len(layout.inputs or ()) != 3:
+            raise DataError("augment applies to images of shape (C, H, W). Leave it out.")
         if self.network is not None:
             return replace(self._settle_on(self.network, layout), gated=False)
         if layout.anchors:
@@ -227,9 +313,12 @@ class BNN(NetworkRecipe):
             bins = most if gated and most > 1 else 0
         scarce = "event" in layout.roles and layout.rows < _FEWEST_CENSORED_ROWS
         wide = _WIDE_PRIOR * math.prod(layout.inputs or ()) ** 0.5
+        filters = self._filters(layout, compact)
+        dense = (16, 16) if compact else (64, 64) if gated else (50, 50)
         return replace(self, bins=int(bins) if layout.continuous else 0, gated=gated)._settled(
             prior_scale=round(wide, 1) if self._is_regression(layout) else "auto",
-            hidden=(128,) if images else (16, 16) if compact else (64, 64) if gated else (50, 50),
+            hidden=() if filters else (128,) if images else dense,
+            filters=filters if images else "auto",
             convolutional=images,
             activation="silu" if gated else "relu",
             noise="per-column" if self.hidden == () or scarce else "input-dependent",
@@ -237,7 +326,7 @@ class BNN(NetworkRecipe):
 
     def _settle_on(self, module: nn.Module, layout: Layout) -> Self:
         """Choose the noise that matches the module's number of outputs."""
-        out = outputs_of(module, layout.example().x)
+        out = outputs_of(module, layout.example().x, parts=layout.parts)
         if any(layout.classes) and gives_probabilities(out):
             raise DataError(
                 "The network returns probabilities. Remove its final softmax or sigmoid."
@@ -256,14 +345,16 @@ class BNN(NetworkRecipe):
     def program(self, layout: Layout, learn_prior: bool = False) -> BNNModel:
         likelihood, example = self.likelihood_for(layout), layout.example().x
         hidden: Any = self.hidden
+        filters = () if isinstance(self.filters, str) else self.filters
         network: Network
         if layout.anchors:
             network = OnGraph(example.shape[1:], layout.anchors, likelihood.width)
             return GraphModel(layout, self._priors(network, learn_prior), network, likelihood)
         if self.network is not None:
-            network = Adopted(self.network, example, self.layers, self.pretrained)
+            network = Adopted(self.network, example, self.layers, self.pretrained, layout.parts)
         elif self.is_convolutional(layout):
-            module = convolutional(example.shape[1:], hidden, likelihood.width, self.activation)
+            shape, rest = example.shape[1:], (hidden, likelihood.width, self.activation)
+            module = convnet.normalised(shape, filters, *rest) if filters else convnet.plain(shape, *rest)
             network = Adopted(module, example, None, False)
         else:
             sizes = [example[0].numel(), *hidden, likelihood.width]
@@ -275,6 +366,13 @@ class BNN(NetworkRecipe):
                 network = Binned(sizes, self.activation, layout.continuous, int(self.bins))
             else:
                 network = Dense(sizes, self.activation, example.dim() - 1)
-        linear = type(network) is Dense and not hidden
-        kind = LinearModel if linear else BNNModel
-        return kind(layout, self._priors(network, learn_prior), network, likelihood)
+        parts = layout, self._priors(network, learn_prior), network, likelihood
+        if type(network) is Dense and not hidden and self.augment in ("auto", ()):
+            return LinearModel(*parts)
+        if example.dim() != 4 or layout.integer_inputs:
+            return BNNModel(*parts)
+        chosen = self.augment if isinstance(self.augment, tuple) else None
+        # Augmenting would run a frozen backbone again in every pass.
+        if chosen is None and (network.has_backbone or not all(layout.classes)):
+            chosen = ()
+        return (ConvolutionalModel if filters else ImageModel)(*parts, chosen=chosen)

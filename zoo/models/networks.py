@@ -26,6 +26,8 @@ class Network(nn.Module):
     sites: list[Weight]
     vectorised = True
     has_paths = False
+    has_backbone = False
+    """Whether some of its layers are frozen."""
     takes_samples = False
     """Whether x may be (rows, samples, features), with any noise per row shared by its samples."""
     learning_rate = 0.01
@@ -35,6 +37,9 @@ class Network(nn.Module):
 
     def draw_paths(self, count: int, mean: bool = False) -> Weights:
         return {}
+
+    def advanced(self, x: Tensor, shared: Weights | None = None) -> Tensor:
+        return x
 
     def restart(self) -> None:
         """Draw new starting values, if they would otherwise be the same for every member."""
@@ -167,19 +172,3 @@ def perceptron(sizes: Sequence[int], activation: str) -> nn.Sequential:
     for fan_in, units in pairwise(sizes):
         layers += [nn.Linear(fan_in, units), ACTIVATIONS[activation]()]
     return nn.Sequential(*layers[:-1])
-
-
-def convolutional(
-    shape: Sequence[int], hidden: Sequence[int], width: int, activation: str
-) -> nn.Sequential:
-    """Convolutions that halve an image (C, H, W) to under 8 pixels a side, then dense layers."""
-    channels, rows, columns = shape
-    layers: list[nn.Module] = []
-    filters = 16
-    while not layers or max(rows, columns) >= 8:
-        layers += [nn.Conv2d(channels, filters, 3, padding=1), nn.MaxPool2d(2, ceil_mode=True)]
-        layers.append(ACTIVATIONS[activation]())
-        channels, rows, columns = filters, (rows + 1) // 2, (columns + 1) // 2
-        filters = min(2 * filters, 64)
-    head = perceptron([channels * rows * columns, *hidden, width], activation)
-    return nn.Sequential(*layers, nn.Flatten(), *head)

@@ -43,8 +43,8 @@ class Program(PyroModule):
     """Subclasses write `forward(x, y=None)`. `zoo.contracts.Model` explains the rest."""
 
     vectorised, has_paths, encodes_gaps, is_linear = True, False, False, False
-    beta, importance_samples = 1.0, 1
-    outputs = moments = importance_bound = simulate = exact = None  # type: Any
+    beta, importance_samples, augments = 1.0, 1, False
+    outputs = advanced = moments = importance_bound = simulate = exact = None  # type: Any
 
     def __init__(self, layout: Layout, likelihood: Likelihood) -> None:
         super().__init__(name=type(self).__name__)

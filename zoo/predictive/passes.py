@@ -3,13 +3,15 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from zoo.contracts import Batch, Weights
+from zoo.contracts import Batch, Model, Weights
+from zoo.runtime.isolation import isolated
 from zoo.training.member import Member
 
 Function = Callable[..., Tensor]
@@ -42,6 +44,14 @@ def as_predicted(member: Member, function: Function) -> Function:
     return function if mode is None else partial(_linearised, function, mode)
 
 
+def past_backbone(model: Model, rows: Batch) -> Batch:
+    """The rows after any frozen layers, which all members and draws share."""
+    if not model.advanced:
+        return rows
+    with isolated(0):
+        return replace(rows, x=model.advanced(rows.x))
+
+
 def outputs(
     member: Member, function: Function, weights: Weights, rows: Batch, *per_row: Tensor
 ) -> Tensor:
@@ -53,13 +63,15 @@ def outputs(
     sharing = min(draws, 8) if not all(value.stride(0) for value in weights.values()) else 1
     size = min(len(rows), max(128, _ACTIVATIONS // max(sharing * widest, rows.x[0].numel())))
     group = max(sharing, _ACTIVATIONS // (size * widest)) if model.vectorised else 1
-    spans = [slice(start, start + size) for start in range(0, len(rows), size)]
-    chunks = [(rows[span], *(values[span] for values in per_row)) for span in spans]
+    shared = {name: value[0] for name, value in weights.items() if not value.stride(0)}
     result = None
-    for first in range(0, draws, group):
-        own = {name: value[first : first + group] for name, value in weights.items()}
-        for span, arguments in zip(spans, chunks, strict=True):
-            part = over_draws(apply, own, *arguments, at_once=min(group, draws) > 1)
+    for span in (slice(start, start + size) for start in range(0, len(rows), size)):
+        some, others = rows[span], [values[span] for values in per_row]
+        if draws > 1 and model.advanced:
+            some = replace(some, x=model.advanced(some.x, shared))
+        for first in range(0, draws, group):
+            own = {name: value[first : first + group] for name, value in weights.items()}
+            part = over_draws(apply, own, some, *others, at_once=min(group, draws) > 1)
             if result is None:
                 result = part.new_empty(draws, len(rows), *part.shape[2:], dtype=torch.float32)
             result[first : first + group, span] = part

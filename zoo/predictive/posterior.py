@@ -1,5 +1,6 @@
 """Predicting with whole draws of the weights, the same ones for every row."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from zoo.predictive.exact import exact_mixture
 from zoo.predictive.marginal import MarginalMixture
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.new_labels import group_normals, has_new_labels, picks, with_picks
-from zoo.predictive.passes import Function, each_draw, outputs
+from zoo.predictive.passes import Function, each_draw, outputs, past_backbone
 from zoo.runtime.isolation import isolated, seed_of
 from zoo.runtime.lazy import cached_property
 from zoo.training.member import Member
@@ -144,14 +145,17 @@ class PosteriorPredictive:
         """Slices of the rows that fit in memory, with `per_row` further values for each."""
         width = self.members[0].model.likelihood.width
         size = max(1, _OUTPUTS // (self.draws * self.noise.shape[1] * width + per_row))
+        if not self.members[0].model.vectorised:  # Its rows may be large, and come from a file.
+            size = min(size, max(128, _OUTPUTS // math.prod(self.layout.inputs or ())))
         if self.members[0].model.exact and self.layout.clock:  # A path is drawn in one piece.
             size = max(rows, 1)
         return (slice(start, start + size) for start in range(0, rows, size))
 
     def mixture(self, rows: Batch, encoded: bool = False, noise: Tensor | None = None) -> Mixture:
         """The predictive distribution. If `encoded`, latents are reweighted encoder draws."""
-        rows = rows.to(self.device)
-        if (first := self.members[0]).model.exact:
+        first = self.members[0]
+        rows = past_backbone(first.model, rows.to(self.device))
+        if first.model.exact:
             how = self._plan[0][0][1], first.guide is None, self._mean_weights
             found = exact_mixture(first.model, self.points(), rows.x, *how)
         elif first.model.moments and not self._mean_weights:

@@ -20,7 +20,7 @@ from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import require
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
-from zoo.models.adopted import outputs_of
+from zoo.models.calling import outputs_of
 from zoo.models.families import FAMILIES, family_of
 from zoo.models.families.knots import has_heaps
 from zoo.models.families.warping import looks_normal

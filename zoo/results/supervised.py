@@ -18,6 +18,7 @@ from zoo.errors import DataError
 from zoo.options import require_count, require_level, require_one_of
 from zoo.predictive.held_out import spread_out
 from zoo.predictive.new_labels import has_new_labels
+from zoo.predictive.passes import past_backbone
 from zoo.predictive.posterior import PosteriorPredictive, generate
 from zoo.preparation.encoding import exposures, in_user_units, with_roles
 from zoo.results import diagnosing, explaining, forecasting, parameters
@@ -90,7 +91,8 @@ class OutcomeFit(Fit):
         Here and below, `exposure=` and the like give what the data has no column for.
         """
         rows, index = self._inputs(data, roles)
-        return Prediction(self._for_rows(rows, draws, weights, seed), rows, self._outcomes, index)
+        posterior = self._for_rows(rows, draws, weights, seed)
+        return Prediction(posterior, past_backbone(self.model, rows), self._outcomes, index)
 
     def forecast(
         self, steps: int, *, draws: int | None = None, seed: int | None = 0

@@ -102,7 +102,8 @@ def _plan(record: Record, rows: int) -> Plan:
     """Only new rows are held out, since members have seen the others."""
     settings, first = record.settings, record.members[0]
     defaults, before = first.model.defaults(), record.spec.layout.rows
-    start = {name: settings[name] for name in ("kl_weight", "balance") if settings.get(name)}
+    kept = "kl_weight", "balance", *defaults.augmentations
+    start = {name: settings[name] for name in kept if settings.get(name)}
     new, epoch = rows - before, max(_FEWEST_STEPS, math.ceil(rows / settings["batch_size"]))
     plan = Plan(
         start, [], defaults.stage or 0, None, settings["lr"] / 2, 0, 0, first_new_row=before

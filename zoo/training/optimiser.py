@@ -35,7 +35,7 @@ class Group(NamedTuple):
     size: int
     factor: float = 1.0
     matrix: tuple[int, ...] = ()
-    """Its shape, if it takes Muon's steps."""
+    """Its shape, with a row for each unit or filter, if it takes Muon's steps."""
 
 
 def groups_of(member: Member) -> list[Group]:
@@ -48,9 +48,8 @@ def groups_of(member: Member) -> list[Group]:
     for parameter in member.parameters():
         site = named.get(id(parameter))
         factor = defaults.rate_factors.get(site, 1.0) if found else 1.0
-        group = Group(
-            parameter.numel(), factor, (*parameter.shape,) if site in defaults.muon else ()
-        )
+        matrix = (*parameter.flatten(1).shape,) if site in defaults.muon else ()
+        group = Group(parameter.numel(), factor, matrix)
         if groups and not group.matrix and groups[-1][1:] == group[1:]:
             group = group._replace(size=groups.pop().size + group.size)
         groups.append(group)

@@ -28,6 +28,7 @@ MOST_KL_PER_LABEL = 4.0
 """The untuned KL weight times the weights per label. Far above it, a classifier learns nothing."""
 
 FOLDS, SHORT_RUN_DROP_RATE, SHORT_RUN_PRIOR_SCALE = 8, 0.2, 20.0
+CYCLE_DROP_RATE = 0.05
 FEWEST_ROWS_TO_FOLD, FEWEST_ROWS_TO_HOLD_OUT = 4, 30
 FEWEST_STEPS_TO_TUNE = 500
 FEWEST_STEPS_TO_COMPILE = 5000
@@ -103,6 +104,8 @@ class Options:
         if defaults.stops_early:
             return self._short_run(spec, members)
         held_out = self._held_out(rows) if defaults.holds_out or self.validation != "auto" else 0
+        if defaults.one_cycle:
+            return self._one_cycle(spec, first, held_out)
         epoch = rows / self.rows_per_step(model)
         if defaults.stage:
             stage: float = defaults.stage
@@ -151,6 +154,23 @@ class Options:
             start["kl_weight"] = float(self.kl_weight)
         steps, lr = self.steps and int(self.steps), float(self.lr or defaults.lr)
         return Plan(start, [], defaults.stage, steps, lr, held_out, 0, True, relaxed)
+
+    def _one_cycle(self, spec: MemberSpec, first: Member, held_out: int) -> Plan:
+        defaults, choice = first.model.defaults(), spec.choice
+        assert defaults.stage and defaults.kl_weights
+        start = {}
+        if "p" in first.hyperparameters() and "p" not in choice.options:
+            start["p"] = CYCLE_DROP_RATE
+        if not choice.entry.has_density and spec.recipe.open_prior:
+            start["prior_scale"] = SHORT_RUN_PRIOR_SCALE
+        if not isinstance(self.kl_weight, str):
+            start["kl_weight"] = float(self.kl_weight)
+        elif choice.entry.has_density:
+            start["kl_weight"] = defaults.kl_weights[0]
+        if "balance" in first.hyperparameters() and start.get("kl_weight") != 1:
+            start["balance"] = BALANCE
+        steps, lr = self.steps and int(self.steps), float(self.lr or defaults.lr)
+        return Plan(start, [], defaults.stage, steps, lr, held_out, 0, one_cycle=True)
 
     def _held_out(self, rows: int) -> int:
         if isinstance(self.validation, str):

@@ -20,6 +20,7 @@ from zoo.contracts import Batch
 from zoo.errors import TrainingError
 from zoo.predictive.held_out import HeldOutPredictions, shuffled
 from zoo.training.loop import TrainingLoop
+from zoo.tuning.augmenting import helpful
 from zoo.tuning.checkpoint import Checkpoint, Trial
 from zoo.tuning.folds import hold_out
 from zoo.tuning.recalibration import (
@@ -62,6 +63,7 @@ class Plan:
     """The fewest steps without a gain after which a short run stops."""
     first_new_row: int = 0
     """The members have already learned the rows before it, so none of those is held out."""
+    one_cycle: bool = False
 
     @property
     def rungs(self) -> int:
@@ -69,6 +71,8 @@ class Plan:
 
     @property
     def usual_steps(self) -> int:
+        if self.one_cycle:
+            return self.steps or self.stage
         return self.steps or (
             self.stage // 2 if self.stops_early else self.stage * (self.rungs + 6) // 2
         )
@@ -161,7 +165,7 @@ class Tuner:
         self.run.hyperparameters |= self.plan.start
         if self.run.members[0].model.defaults().warms_up and not self.plan.first_new_row:
             self.run.warm_up = max(1, first // 4)
-        chosen = self.stage(first, "training")
+        chosen = self.augmented(self.stage(first, "training"))
         for ladder in self.plan.ladders:
             self.run.restore(chosen.snapshot)
             trials = [chosen]
@@ -175,6 +179,18 @@ class Tuner:
             gains = ((trial, *trial.gain_over(best)) for trial in reversed(trials))
             chosen = next(trial for trial, gain, error in gains if gain >= -min(error / 2, _TIE))
         return chosen
+
+    def augmented(self, trial: Trial) -> Trial:
+        """The trial, to go on from with the augmentations that help it on held-out rows."""
+        run = self.run
+        if not (self.folds and run.members[0].model.defaults().augmentations):
+            return trial
+        run.restore(trial.snapshot)
+        run.updated()
+        found = run.ranks.first(lambda: helpful(self.folds, trial.correction))
+        run.hyperparameters |= found
+        trial.snapshot.hyperparameters.update(found)
+        return trial
 
     def lengthen(self, best: Trial) -> tuple[Trial, int]:
         """The best trial, and the steps in the stage that gave it."""
@@ -247,6 +263,22 @@ class Tuner:
             result = self.assess(max(trials, key=lambda trial: trial.score))
         run.updated()
         return result._replace(interrupted=True)
+
+
+class OneCycle(Tuner):
+    """A short stage that settles the augmentations, and a long one. Held-out rows stay out."""
+
+    def complete(self) -> Result:
+        run, plan = self.run, self.plan
+        first = plan.usual_steps // 8 if self.folds else 0
+        trials = [self.climb(first)] if first else []
+        run.hyperparameters |= plan.start
+        trials.append(self.stage(plan.usual_steps - first, "training"))
+        refuse_blow_up(run.history["loss"])
+        result = self.assess(max(trials, key=lambda trial: trial.score))
+        self.save()
+        run.updated()
+        return result
 
 
 def train(

@@ -11,7 +11,8 @@ from torch import nn
 from zoo.contracts import Layout
 from zoo.errors import DataError
 from zoo.models import coders
-from zoo.models.adopted import Adopted, gives_probabilities, outputs_of
+from zoo.models.adopted import Adopted
+from zoo.models.calling import gives_probabilities, outputs_of
 from zoo.models.families import CLASSES
 from zoo.models.networks import Dense, Network, Residual
 from zoo.models.recipe import NetworkRecipe
