@@ -49,6 +49,13 @@ class Ledger:
     def frame(self) -> pd.DataFrame:
         return pd.DataFrame(self._rows())
 
+    def report(self, key: str) -> None:
+        """Print the figures for each value of the key, averaged over seeds."""
+        for value, rows in self.frame().groupby(key):
+            figures = rows.drop(columns=[key, "seed"]).dropna(axis=1)
+            summary = figures.apply(with_error) if len(rows) > 1 else figures.iloc[0]
+            print(f"\n{value}\n{summary.to_string()}")
+
 
 def resident(field: str) -> int:
     """Bytes of "VmRSS", or of its peak "VmHWM". `ru_maxrss` would begin at the parent's peak."""

@@ -1,7 +1,5 @@
-"""Dropout in convolutional networks: MNIST, a CIFAR-10 subset, and active learning."""
+"""Dropout in convolutional networks: MNIST, and active learning."""
 
-import tarfile
-import tempfile
 import time
 from functools import partial
 from pathlib import Path
@@ -13,7 +11,7 @@ from torch import manual_seed, nn
 
 import guides
 import zoo
-from benchmarks.harness import Ledger, parser, start, with_error
+from benchmarks.harness import Ledger, parser, start
 
 
 def lenet(first: int = 20, second: int = 50, dense: int = 500) -> nn.Module:
@@ -31,7 +29,7 @@ def mnist(folder: Path, task: str, seed: int) -> dict[str, Any]:
     manual_seed(seed)
     began = time.perf_counter()
     recipe, guide = (
-        zoo.BNN(network=lenet(), prior_scale=5),
+        zoo.BNN(network=lenet(), prior_scale=5, augment=False),
         partial(guides.BernoulliDropout, p=0.25),
     )
     fit = zoo.fit(
@@ -43,24 +41,6 @@ def mnist(folder: Path, task: str, seed: int) -> dict[str, Any]:
     unfamiliar = np.arange(len(both)) >= len(digits["x_test"])
     for signal in ("entropy", "mutual_information"):
         result[f"auroc_{signal}"] = roc_auc_score(unfamiliar, getattr(both, signal))
-    return result
-
-
-def cifar(folder: Path, task: str, seed: int) -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as scratch:
-        with tarfile.open(folder / "images" / "cifar10_subset.tar.xz") as archive:
-            archive.extractall(scratch, filter="data")
-        train, test = (zoo.read(Path(scratch) / part) for part in ("train", "test"))
-    began = time.perf_counter()
-    guide = partial(guides.BernoulliDropout, p=0.2)
-    fit = zoo.fit(
-        zoo.BNN(prior_scale=2), guide, train, steps=2000, seed=seed, compile=True, progress=False
-    )
-    result = {"seconds": time.perf_counter() - began}
-    for weights in ("draws", "mean"):
-        scores = fit.evaluate(test, weights=weights)
-        result[f"error_{weights}"] = 1 - scores["accuracy"]
-        result[f"log_likelihood_{weights}"] = scores["log_likelihood"]
     return result
 
 
@@ -96,7 +76,6 @@ def active(folder: Path, task: str, seed: int) -> dict[str, Any]:
 
 TASKS = {
     "mnist": (mnist, 1),
-    "cifar": (cifar, 3),
     "active-information": (active, 3),
     "active-random": (active, 3),
 }
@@ -111,10 +90,7 @@ def main() -> None:
         job, seeds = TASKS[task]
         for seed in range(seeds):
             ledger.once(partial(job, options.data), task=task, seed=seed)
-    for task, rows in ledger.frame().groupby("task"):
-        figures = rows.drop(columns=["task", "seed"]).dropna(axis=1)
-        summary = figures.apply(with_error) if len(rows) > 1 else figures.iloc[0]
-        print(f"\n{task}\n{summary.to_string()}")
+    ledger.report("task")
 
 
 if __name__ == "__main__":

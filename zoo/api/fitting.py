@@ -17,12 +17,14 @@ from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.messages import listing
 from zoo.data.roles import ROLES, check_known
+from zoo.data.streaming.examples import is_dataset
 from zoo.errors import DataError, notify
 from zoo.models import BNN, GPLVM, VAE, DeepGP, RecurrentGP
 from zoo.models.recipe import Recipe
 from zoo.options import require, require_flag
-from zoo.preparation import columns, sequences, unlabelled
-from zoo.preparation.columns import TrainingData
+from zoo.predictive.passes import past_backbone
+from zoo.preparation import backbone, columns, datasets, sequences, unlabelled
+from zoo.preparation.columns import TrainingData, can_hold_out
 from zoo.preparation.encoding import scored_rows, tamed
 from zoo.preparation.stream import Stream
 from zoo.results import finishing, sequence
@@ -50,6 +52,8 @@ from zoo.tuning.stages import OneCycle, Plan, Tuner, train
 from zoo.tuning.tails import TailTuner
 
 MOST_PARAMETERS = MEMORY_LIMIT // 40
+_MOST_VALIDATION_ROWS = 2000
+"""Of a dataset."""
 
 
 Columns = str | int | Iterable[str | int]
@@ -138,7 +142,8 @@ def fit(
         a dict or table of its arguments, and whose `target` is the one that is observed.
     guide: one of `guides.names()`, a guide class, a `functools.partial` of one, or "auto".
         "nuts" samples a small BNN, an exact GP or your own model: `members` chains of `steps`.
-    data: an array, a tensor, a pandas or Polars frame, or a path.
+    data: an array, a tensor, a pandas or Polars frame, a path, or a PyTorch `Dataset` or
+        `DataLoader`. Your own network may also take a dict of arrays.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
     sample_weight, exposure, event, group, time: each a column's name, or a value for each row. The
@@ -149,7 +154,7 @@ def fit(
     kl_weight: multiplies the KL of the weights. At 1 the objective is the ELBO.
     members: how many guides are trained independently and mixed.
     validation: the share of rows that each member holds out, to be stopped, tuned and
-        recalibrated on. At 0 none of that is done. Or such rows: a table, or a pair (data, y).
+        recalibrated on. At 0 none of that is done. Or such rows: a table, a dataset, or (data, y).
     compile: whether the step is compiled to machine code. "auto" does so for long fits.
     checkpoint: a file that is kept up to date in training, from which the same call resumes.
 
@@ -202,12 +207,21 @@ def fit(
         return ProgramFit(
             programs.infer(model, named or str(name), data, y, target, options, progress)
         )
+    survey = None
+    if is_dataset(data):
+        whole = name == "nuts" or bool(roles) or model.reads_sequences
+        with isolated(seed):
+            survey = datasets.Survey(model, data, y, target, whole, ranks)
+        data, y, reading["target"] = survey.x, survey.y, None
+        options = replace(options, batch_size=batch_size or survey.batch_size)
     if name == "nuts":
         return fit_of(sampling.sample(model, data, y, options, progress, roles=roles, **reading))
     with ExitStack() as closing:
         with isolated(seed):
             if model.reads_sequences:
                 given = sequences.describe(model, data, y, time, **reading)
+            elif survey and survey.is_reread:
+                given = survey.describe(model, **reading)
             elif not roles and (stream := Stream.of(model, data, y, ranks)):
                 given = stream.describe(model, seed, closing, **reading)
             elif not roles and model.reads_unlabelled:
@@ -227,13 +241,11 @@ def fit(
             learn_prior = choice.entry.has_density and recipe.open_prior
             spec = MemberSpec(recipe, given.layout, choice, learn_prior)
             if device == "auto":
-                where = devices.auto(spec, batch_size, ranks)
+                where = devices.auto(spec, options.batch_size, ranks)
             built = _build(spec, options, given)
         plan = options.plan(spec, built)
         if held is not None:
             plan = replace(plan, held_out=len(held))
-        elif given.scratch:
-            plan = replace(plan, held_out=given.can_hold_out(plan.held_out, validation != "auto"))
         saved = None
         if checkpoint is not None or ranks.size > 1:
             own = _identity(spec, options, given, plan, ranks)
@@ -242,17 +254,25 @@ def fit(
             saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
         hidden = not progress or ranks.rank > 0
         with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
+            twin = devices.twin(spec, built[0], where)
+            with isolated(seed):
+                first = (twin or built[0]).model
+                rows, rest = backbone.run_once(first, given.rows, given.scratch, closing, ranks)
+            if held is None and rest:
+                plan = replace(
+                    plan, held_out=can_hold_out(rows, plan.held_out, validation != "auto")
+                )
             run = TrainingLoop(
                 built,
-                built[0].model.as_rows(given.rows),
+                built[0].model.as_rows(rows),
                 batch_size=options.rows_per_step(built[0].model),
                 path=options.path(plan, built),
                 seed=seed,
                 bar=bar,
-                scratch=given.scratch,
+                scratch=rest,
                 ranks=ranks,
-                twin=devices.twin(spec, built[0], where),
-                validation=held,
+                twin=twin,
+                validation=held and past_backbone(first, held),
             )
             tuner: Any = EarlyStopper if plan.stops_early else OneCycle if plan.one_cycle else Tuner
             tuner = partial(TailTuner, given.rows) if given.layout.lengths else tuner
@@ -266,8 +286,9 @@ def fit(
         codec = given.schema.outcomes
         settings["rules"] = codec.listed_rules() if isinstance(codec, Table) else ()
     record = finishing.record_of(given.schema, spec, given.rows, run, settings, result)
-    examine = sequence.examined if given.layout.lengths else examined
-    return fit_of(examine(record, result.predictions))
+    if given.layout.lengths:
+        return fit_of(sequence.examined(record, result.predictions))
+    return fit_of(examined(record, result.predictions, rows))
 
 
 def _check_rows(model: Any, roles: Mapping[str, Any], held: Any) -> None:
@@ -282,6 +303,7 @@ def _check_rows(model: Any, roles: Mapping[str, Any], held: Any) -> None:
 def _validation_rows(given: TrainingData, held: Any) -> Batch:
     data, y = held if isinstance(held, tuple) and len(held) == 2 else (held, None)
     try:
+        data, y = datasets.sample_of(given.schema, data, y, _MOST_VALIDATION_ROWS)
         rows = scored_rows(given.schema, given.layout, data, y, {})
     except DataError as error:
         raise DataError(

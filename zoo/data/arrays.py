@@ -1,10 +1,14 @@
 """Arrays for a user's own network, which keep their shape and every column."""
 
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from zoo.contracts import Parts
+from zoo.data.messages import listing
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
@@ -58,3 +62,65 @@ class Arrays:
             f"Expected numeric rows of shape {self.feature_shape}, but got {x.dtype} of shape "
             f"{x.shape}."
         )
+
+
+def are_named(data: Any) -> bool:
+    """Whether it is a dict of arrays that are no table's columns."""
+    if not isinstance(data, Mapping):
+        return False
+    return any(np.ndim(native(own)) > 1 for own in data.values() if not np.isscalar(own))
+
+
+@dataclass(frozen=True)
+class NamedArrays:
+    """A dict of arrays, laid side by side in flat rows of float32. Nothing is standardised."""
+
+    parts: Parts
+
+    @classmethod
+    def of(cls, data: Mapping[str, Any]) -> "NamedArrays":
+        kinds, arrays = {"b": "bool", "i": "int64", "u": "int64"}, cls._arrays(data, [*data])
+        return cls(
+            tuple(
+                (n, own.shape[1:], kinds.get(own.dtype.kind, "float32"))
+                for n, own in arrays.items()
+            )
+        )
+
+    @property
+    def feature_shape(self) -> tuple[int, ...]:
+        return (sum(math.prod(shape) for _, shape, _ in self.parts),)
+
+    def count(self, data: Any) -> int:
+        return len(self._arrays(data, [self.parts[0][0]]).popitem()[1])
+
+    def features(self, data: Any) -> np.ndarray:
+        arrays, flat = self._arrays(data, [name for name, *_ in self.parts]), []
+        for (name, shape, dtype), own in zip(self.parts, arrays.values(), strict=True):
+            if own.shape[1:] != shape:
+                raise DataError(
+                    f"Each row of {name!r} must have shape {shape}, as in training, not "
+                    f"{own.shape[1:]}. Resize or pad it."
+                )
+            flat.append(values := own.reshape(len(own), math.prod(shape)))
+            if dtype == "float32":
+                right, expected = np.abs(values) <= np.finfo(np.float32).max, "a finite number"
+            else:
+                right = (np.abs(values.astype(float)) <= 2**24) & (values == np.trunc(1.0 * values))
+                expected = f"a whole number of at most {2**24:,}"
+            if not right.all():
+                at = tuple(np.argwhere(~right)[0])
+                raise DataError(f"Row {at[0]} of {name!r} holds {values[at]}, not {expected}.")
+        return np.concatenate(flat, 1, dtype=np.float32)
+
+    @staticmethod
+    def _arrays(data: Any, names: list[str]) -> dict[str, np.ndarray]:
+        if not isinstance(data, Mapping) or any(name not in data for name in names):
+            raise DataError(f"This fit takes a dict that has {listing(names)}.")
+        arrays = {name: np.atleast_1d(native(data[name])) for name in names}
+        for name, own in arrays.items():
+            if not is_numeric(own):
+                raise DataError(f"A network takes numbers, and {name!r} holds none. Leave it out.")
+            if len(own) != len(first := arrays[names[0]]):
+                raise DataError(f"{name!r} has {len(own)} rows, but {names[0]!r} {len(first)}.")
+        return arrays

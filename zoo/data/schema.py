@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.data import roles
-from zoo.data.arrays import Arrays
+from zoo.data.arrays import Arrays, NamedArrays
 from zoo.data.columns.column import Column
 from zoo.data.columns.table import Table
 from zoo.data.images import Images
@@ -17,6 +17,7 @@ from zoo.data.reading.sources import named, native
 from zoo.data.roles import Values
 from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import find, require
+from zoo.data.streaming.examples import labelled
 from zoo.errors import DataError
 
 Codec = Table | Images
@@ -31,7 +32,7 @@ def check_lengths(rows: int, outcomes: int) -> None:
 class Schema:
     """The codecs of a fit. `targets` names the outcomes if they were columns of the data."""
 
-    inputs: Codec | Arrays | None
+    inputs: Codec | Arrays | NamedArrays | None
     outcomes: Codec
     targets: tuple[str, ...] = ()
     roles: tuple[tuple[str, Column], ...] = ()
@@ -39,6 +40,8 @@ class Schema:
 
     def read(self, data: Any, empty_rows: bool = True) -> Any:
         """New data as `native` gives it, with a file's labels kept as they are written."""
+        if isinstance(self.inputs, NamedArrays):
+            return data
         tables = [codec for codec in (self.inputs, self.outcomes) if isinstance(codec, Table)]
         return native(data, lambda name: all(own.as_text(name) for own in tables), empty_rows)
 
@@ -105,6 +108,10 @@ class Schema:
 
     def _outcomes_in(self, data: Any) -> Any:
         inputs, outcomes = self.inputs, self.outcomes
+        if isinstance(data, Mapping) and isinstance(outcomes, Table):
+            names = self.targets or [name for name in outcomes.names if name in data]
+            if (y := labelled({**data}, names or None)[1]) is not None:
+                return native(y)
         if isinstance(inputs, Table) and isinstance(outcomes, Table):
             if isinstance(data, pd.Series) and data.index.inferred_type == "string":
                 data = native(data.to_dict())
@@ -133,7 +140,7 @@ class Schema:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, Schema | Table | Images | Arrays | Column):
+    if isinstance(value, Schema | Table | Images | Arrays | NamedArrays | Column):
         own = ((field, getattr(value, field.name)) for field in fields(value))
         return {field.name: _plain(item) for field, item in own if item != field.default}
     return [_plain(item) for item in value] if isinstance(value, tuple) else value
@@ -146,6 +153,6 @@ def _frozen(value: Any) -> Any:
 
 
 def _codec(stored: dict[str, Any]) -> Any:
-    kinds = {"variables": RuledTable, "columns": Table, "layout": Images}
+    kinds = {"variables": RuledTable, "columns": Table, "layout": Images, "parts": NamedArrays}
     kind = next((kind for field, kind in kinds.items() if field in stored), Arrays)
     return kind(**{name: _frozen(item) for name, item in stored.items()})

@@ -94,7 +94,12 @@ class Adopted(Network):
     _example: Tensor
 
     def __init__(
-        self, module: nn.Module, example: Tensor, layers: Sequence[str] | None, pretrained: bool, parts: Parts = ()
+        self,
+        module: nn.Module,
+        example: Tensor,
+        layers: Sequence[str] | None,
+        pretrained: bool,
+        parts: Parts = (),
     ) -> None:
         super().__init__()
         self._parts, self._heads = parts, dict[int, Head | None]()
@@ -203,7 +208,10 @@ class Adopted(Network):
             padding = torch.arange(len(layer.weight), device=layer.weight.device)
             padding = padding.eq(layer.padding_idx or 0)[:, None]
             weights[name] = torch.where(padding, layer.weight, weights[name])
-        return {**dict(self.module.named_parameters()), **dict(self.module.named_buffers())} | weights
+        return {
+            **dict(self.module.named_parameters()),
+            **dict(self.module.named_buffers()),
+        } | weights
 
     def _whole(
         self, tensors: Mapping[str, Tensor], x: Tensor, batch: bool = False, track: bool = True
@@ -219,7 +227,9 @@ class Adopted(Network):
         routed = _Route([tensors[name] for name in self._routed])
         with routed, _without_cudnn() if self._recurrent else nullcontext():
             if cut < 0:
-                return self._whole(tensors, x, self.training, not (self.training and self.stateless))
+                return self._whole(
+                    tensors, x, self.training, not (self.training and self.stateless)
+                )
             head = self._head(cut)
             assert head is not None
             return head(tensors, x)

@@ -354,7 +354,11 @@ class BNN(NetworkRecipe):
             network = Adopted(self.network, example, self.layers, self.pretrained, layout.parts)
         elif self.is_convolutional(layout):
             shape, rest = example.shape[1:], (hidden, likelihood.width, self.activation)
-            module = convnet.normalised(shape, filters, *rest) if filters else convnet.plain(shape, *rest)
+            module = (
+                convnet.normalised(shape, filters, *rest)
+                if filters
+                else convnet.plain(shape, *rest)
+            )
             network = Adopted(module, example, None, False)
         else:
             sizes = [example[0].numel(), *hidden, likelihood.width]

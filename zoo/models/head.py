@@ -109,7 +109,9 @@ Run = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 
 def _taped(run: Run, tensors: Mapping[str, Tensor], varying: Collection[str], x: Tensor) -> _Tape:
     with torch.inference_mode(False), torch.no_grad(), _Tape(tensors, varying) as tape:
-        run(tensors, x.clone() if x.is_inference() else x).reshape(-1)  # so that it is the last step
+        run(tensors, x.clone() if x.is_inference() else x).reshape(
+            -1
+        )  # so that it is the last step
     return tape
 
 
@@ -138,7 +140,10 @@ class Head:
         head = cls(frozenset(varying), steps, [_Form.of(own) for own in more.features])
         if not (head._matches(few, _SIZES[0]) and head._matches(more, _SIZES[1])):
             return None
-        moved = {**tensors, **{name: tensors[name] + 0.1 * _wiggle(tensors[name]) for name in varying}}
+        moved = {
+            **tensors,
+            **{name: tensors[name] + 0.1 * _wiggle(tensors[name]) for name in varying},
+        }
         with torch.no_grad():
             found, expected = head(moved, head._flat(more)[[4, 1]]), run(moved, x[[4, 1]])
         same = found.shape == expected.shape and torch.allclose(found, expected, 1e-3, 1e-4, True)

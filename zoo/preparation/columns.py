@@ -9,15 +9,16 @@ import pandas as pd
 import torch
 from torch import Tensor, nn
 
-from zoo.contracts import Batch, Layout
+from zoo.contracts import Batch, Layout, Parts
 from zoo.data import Column, Images, Schema, Table, prepare
-from zoo.data.arrays import Arrays
+from zoo.data.arrays import Arrays, NamedArrays, are_named
 from zoo.data.columns.gaps import trees_of
 from zoo.data.messages import listing
 from zoo.data.reading.files import several
 from zoo.data.reading.sources import is_numeric, native
 from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import require
+from zoo.data.streaming.examples import labelled, taken
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
 from zoo.models.calling import outputs_of
@@ -27,28 +28,29 @@ from zoo.models.families.warping import looks_normal
 from zoo.models.graph import AnchorGraph
 from zoo.models.networks import continuous_columns
 from zoo.models.recipe import Recipe, check_support
-from zoo.preparation.encoding import encode, scales, tamed, with_roles
+from zoo.preparation.encoding import Reread, encode, scales, tamed, with_roles
 from zoo.preparation.pilot import choose_likelihood
 from zoo.preparation.roles import as_numbers, described, separated
 
 
 class TrainingData(NamedTuple):
-    """With a scratch file, `rows` is a random sample, and the file has the rest."""
+    """With a scratch file, or a dataset to read again, `rows` is a random sample."""
 
     schema: Schema
     layout: Layout
     rows: Batch
-    scratch: ScratchFile | None = None
+    scratch: ScratchFile | Reread | None = None
     hashes: tuple[str, ...] = ()
     """Of each rank's scratch file."""
     graph: AnchorGraph | None = None
 
-    def can_hold_out(self, wanted: int, asked: bool) -> int:
-        """Held-out rows come from the sample, which must keep some training rows too."""
-        most = 3 * len(self.rows) // 4
-        if asked and wanted > most:
-            notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
-        return min(wanted, most)
+
+def can_hold_out(sample: Batch, wanted: int, asked: bool) -> int:
+    """Held-out rows come from a stream's sample, which must keep some training rows too."""
+    most = 3 * len(sample) // 4
+    if asked and wanted > most:
+        notify(f"A stream of this width holds out at most {most:,} rows, not {wanted:,}.")
+    return min(wanted, most)
 
 
 def describe(
@@ -62,7 +64,9 @@ def describe(
     if roles:
         classes = as_numbers(classes, roles, y, reading["target"])
         data, y, found, reading = separated(data, y, roles, classes, reading)
-    if network is not None and y is not None and is_numeric(array := native(data)):
+    if network is not None and are_named(data):
+        schema, inputs, outcomes = _by_name(network, {**data}, y, classes, reading)
+    elif network is not None and y is not None and is_numeric(array := native(data)):
         schema, inputs, outcomes = _for_network(recipe, network, array, y, classes, reading)
     else:
         timed = [str(found["time"].name)] if "time" in found else []
@@ -77,6 +81,7 @@ def describe(
         own, said = described(found, reading["types"])
         schema, rows = replace(schema, roles=tuple(own.items())), with_roles(rows, said)
     x, values = rows.x, rows.y
+    parts = schema.inputs.parts if isinstance(schema.inputs, NamedArrays) else ()
     if isinstance(codec, Images):
         if schema.inputs is not None and not recipe.is_latent:
             raise DataError("y holds images. Give one value or one row of values for each input.")
@@ -90,7 +95,9 @@ def describe(
                     codec, cells, recipe.changes_variables, reading["standardize"]
                 )
         cells = codec.variables_of(cells)
-        families, modelled, per = _column_families(recipe, codec.modelled, cells, rows, reading)
+        families, modelled, per = _column_families(
+            recipe, codec.modelled, cells, rows, reading, parts
+        )
         codec, counts = codec.with_modelled(modelled), [len(c.classes) for c in modelled.columns]
         schema = replace(schema, outcomes=codec)
         values = tamed(codec, torch.as_tensor(codec.encode(outcomes, per)))
@@ -110,6 +117,7 @@ def describe(
         roles=tuple(found),
         groups=0 if rows.group is None else int(rows.group.max()) + 1,
         standardized=bool(reading["standardize"]),
+        parts=parts,
         **_clock(schema),
     )
     return TrainingData(schema, layout, replace(rows, y=values))
@@ -163,6 +171,26 @@ def _for_network(
     return replace(schema, inputs=inputs), array, outcomes
 
 
+def _by_name(
+    network: nn.Module, data: dict[str, Any], y: Any, classes: Any, reading: Any
+) -> tuple[Schema, Any, Any]:
+    """A dict of arrays, which may hold the outcome too."""
+    targets, dropped = several(reading["target"]), several(reading["drop"])
+    require([*targets, *dropped], [*data], "named in `target` or `drop`")
+    if y is not None and targets:
+        raise DataError("Give the outcome as y or as target, not both.")
+    data, inside = labelled({k: v for k, v in data.items() if k not in dropped}, targets or None)
+    y, inputs = inside if y is None else y, NamedArrays.of(data)
+    if classes is None and y is not None and (values := np.asarray(native(y))).dtype.kind in "iu":
+        x = torch.as_tensor(inputs.features(taken(data, slice(2))))
+        width = outputs_of(network, x, parts=inputs.parts).shape[1]
+        classes = (values.size == len(values) and len(np.unique(values)) == width) or None
+    rest = reading | {"target": None, "drop": ()}
+    schema, kept, outcomes = prepare(np.arange(inputs.count(data)), y, classes=classes, **rest)
+    data = {name: np.asarray(native(own))[np.ravel(kept)] for name, own in data.items()}
+    return replace(schema, inputs=inputs, targets=tuple(targets)), data, outcomes
+
+
 def _accepts(network: nn.Module, rows: np.ndarray) -> bool:
     try:
         outputs_of(network, torch.tensor(rows[:2], dtype=torch.float32))
@@ -185,7 +213,7 @@ def _pixel_family(recipe: Recipe, images: Images) -> Any:
 
 
 def _column_families(
-    recipe: Recipe, table: Table, values: np.ndarray, rows: Batch, reading: Any
+    recipe: Recipe, table: Table, values: np.ndarray, rows: Batch, reading: Any, parts: Parts
 ) -> tuple[tuple[Any, ...], Table, np.ndarray | None]:
     """Each column's family, the table with its numbers scaled to suit, and `exposures`."""
     if rows.exposure is not None and all(column.classes for column in table.columns):
@@ -205,7 +233,9 @@ def _column_families(
         own, standardize = values[:, at], reading["standardize"]
         chosen = named.get(column.name, "auto") if isinstance(named, dict) else named
         if column.classes:
-            families.append(_class_family(replace(recipe, likelihood=chosen), column, rows.x))
+            families.append(
+                _class_family(replace(recipe, likelihood=chosen), column, rows.x, parts)
+            )
             continue
         if per is not None:
             if chosen == "auto" and recipe.noise == "auto" and _looks_counted(own):
@@ -235,7 +265,7 @@ def _looks_counted(values: np.ndarray) -> bool:
     return bool((known % 1 == 0).all() and known.min() >= 0 and not has_heaps(known))
 
 
-def _class_family(recipe: Recipe, column: Column, x: Tensor) -> Any:
+def _class_family(recipe: Recipe, column: Column, x: Tensor, parts: Parts) -> Any:
     count, network, ordered = len(column.classes), recipe.own_network, column.dtype == "ordered"
     if recipe.likelihood == "bernoulli" and count != 2:
         raise DataError(
@@ -250,7 +280,7 @@ def _class_family(recipe: Recipe, column: Column, x: Tensor) -> Any:
             )
         return "ordinal"
     if network is not None:
-        single = outputs_of(network, x[:2]).shape[1] == 1
+        single = outputs_of(network, x[:2], parts=parts).shape[1] == 1
         return "bernoulli" if single and count == 2 else recipe.family(count)
     in_order = recipe.likelihood == "auto" and ordered and count > 2 and not recipe.is_latent
     return "ordinal" if in_order else recipe.family(count)

@@ -1,7 +1,8 @@
 """From the user's rows and units to the model's, and back."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,8 @@ from torch import Tensor
 from zoo.contracts import Batch, Layout
 from zoo.data import Codec, Schema, Table
 from zoo.data.roles import ROLES, Values, check_order
-from zoo.errors import DataError
+from zoo.data.streaming.examples import Examples
+from zoo.errors import DataError, Notice
 from zoo.models.families import family_of
 
 
@@ -20,6 +22,25 @@ def encode(schema: Schema, inputs: Any, outcomes: Any) -> Batch:
     if schema.inputs is None:
         return Batch(y.new_zeros(len(y), 0), y)
     return Batch(torch.as_tensor(schema.inputs.features(inputs)), y)
+
+
+@dataclass(frozen=True)
+class Reread:
+    """Training rows that are fetched from a dataset, and transformed, whenever they are used."""
+
+    examples: Examples
+    schema: Schema
+    positions: np.ndarray
+    """Of each row among the examples. Those of the sample in memory come first."""
+    changes: bool
+    """Whether a row differs from one reading to the next."""
+    advance: Callable[[Tensor], Tensor] = lambda x: x
+
+    def read(self, batches: Iterable[np.ndarray]) -> Iterator[Batch]:
+        for x, y in self.examples.read(self.positions[rows] for rows in batches):
+            with warnings.catch_warnings(action="ignore", category=Notice):  # said of the sample
+                rows = encode(self.schema, *((x, y) if self.schema.inputs else (None, x)))
+            yield Batch(self.advance(rows.x), tamed(self.schema.outcomes, rows.y))
 
 
 def with_roles(rows: Batch, values: Values) -> Batch:

@@ -40,13 +40,18 @@ def convergence(
     return checks.stopped_improving(gain / columns, error / columns, len(loss))
 
 
-def examined(record: Record, predictions: HeldOutPredictions | None) -> Record:
-    """A new fit's record, with the verdicts and summaries that need its training rows."""
+def examined(
+    record: Record, predictions: HeldOutPredictions | None, advanced: Batch | None = None
+) -> Record:
+    """A new fit's record, with the verdicts and summaries that need its training rows.
+
+    `advanced` holds them as they come out of any frozen layers, if that is known already.
+    """
     assert record.data is not None
     rows = record.data
     model, few = record.members[0].model, shuffled(rows, 1000)
     record = replace(record, summary=record.summary | points.standard_units(record, few.y))
-    shown = spread_out(few, 500 if predicts(model.layout) else 200)
+    shown = spread_out(shuffled(advanced or rows, 1000), 500 if predicts(model.layout) else 200)
     if predictions is not None and model.exact:  # Its own rows would say nothing of new ones.
         seen = predictions
     elif predictions is None or _plain_normals(record) or model.sites.latent:

@@ -17,6 +17,7 @@ from zoo.io.record import Record
 from zoo.options import require_count, require_flag
 from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.posterior import PosteriorPredictive
+from zoo.preparation.datasets import sample_of
 from zoo.preparation.encoding import scored_rows
 from zoo.results import diagnosing, exporting, reporting
 from zoo.runtime import archive
@@ -94,6 +95,7 @@ class Fit:
                     "include_data=True."
                 )
             return self._record.data
+        data, y = sample_of(self.schema, data, y, None if roles else 10_000, bool(roles))
         return scored_rows(self.schema, self.model.layout, data, y, roles)
 
     def posterior(self, draws: int = 200, *, seed: int | None = 0) -> dict[str, np.ndarray]:
@@ -108,6 +110,7 @@ class Fit:
         """
         if data is None and y is None:
             return diagnosing.diagnose(self._record)
+        data, y = sample_of(self.schema, data, y)
         return diagnosing.diagnose(self._record, self._unlabelled(data, y) or self._rows(data, y))
 
     def _held_out(self, data: Any, y: Any) -> HeldOutPredictions:
@@ -149,6 +152,7 @@ class Fit:
         """
         if not is_first():  # under torchrun, every rank holds the same fit
             return
+        data, y = sample_of(self.schema, data, y)
         with replacing(path) as scratch:
             diagnosis = self.diagnose(data, y)
             if self._unlabelled(data, y) is not None:

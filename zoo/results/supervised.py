@@ -13,6 +13,7 @@ import torch
 from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.reading.sources import native
+from zoo.data.streaming.examples import is_dataset
 from zoo.diagnostics import Diagnosis, plots
 from zoo.errors import DataError
 from zoo.options import require_count, require_level, require_one_of
@@ -20,6 +21,7 @@ from zoo.predictive.held_out import spread_out
 from zoo.predictive.new_labels import has_new_labels
 from zoo.predictive.passes import past_backbone
 from zoo.predictive.posterior import PosteriorPredictive, generate
+from zoo.preparation.datasets import every_row, sample_of
 from zoo.preparation.encoding import exposures, in_user_units, with_roles
 from zoo.results import diagnosing, explaining, forecasting, parameters
 from zoo.results.calibrating import calibrated
@@ -77,6 +79,12 @@ class OutcomeFit(Fit):
         index = codec.index(data) if isinstance(codec, Table) else pd.RangeIndex(len(x))
         return with_roles(Batch.of_inputs(x), self.schema.role_values(found)), index
 
+    def _examples(self, data: Any, y: Any, roles: Mapping[str, Any], scored: bool = True) -> Batch:
+        if roles or self.schema.roles:
+            x, y = sample_of(self.schema, data, y, most=None, in_order=bool(roles) or not scored)
+            return self._rows(x, y, **roles) if scored else self._inputs(x, roles)[0]
+        return every_row(self.schema, self.model, data, y, scored)
+
     def predict(
         self,
         data: Any,
@@ -90,7 +98,11 @@ class OutcomeFit(Fit):
 
         Here and below, `exposure=` and the like give what the data has no column for.
         """
-        rows, index = self._inputs(data, roles)
+        if is_dataset(data):
+            rows = self._examples(data, None, roles, scored=False)
+            index: pd.Index = pd.RangeIndex(len(rows))
+        else:
+            rows, index = self._inputs(data, roles)
         posterior = self._for_rows(rows, draws, weights, seed)
         return Prediction(posterior, past_backbone(self.model, rows), self._outcomes, index)
 
@@ -143,7 +155,7 @@ class OutcomeFit(Fit):
         classes `accuracy`, `brier` and `ece`. Each is averaged over the outcomes of its kind. With
         `event`, `concordance` takes the place of `rmse` and `crps`.
         """
-        rows = self._rows(data, y, **roles)
+        rows = self._examples(data, y, roles) if is_dataset(data) else self._rows(data, y, **roles)
         return scores_of(self._for_rows(rows, draws, weights, seed), rows, self._outcomes)
 
     def diagnose(self, data: Any = None, y: Any = None, **roles: Any) -> Diagnosis:
@@ -153,6 +165,7 @@ class OutcomeFit(Fit):
         """
         if not roles or data is None:
             return super().diagnose(data, y)
+        data, y = sample_of(self.schema, data, y, most=None, in_order=True)
         timed = self.schema.with_roles(self.schema.read(data), roles, ["time"])[0]
         rows = self._unlabelled(timed, y) or self._rows(data, y, **roles)
         return diagnosing.diagnose(self._record, rows)
@@ -198,6 +211,7 @@ class OutcomeFit(Fit):
 
     def update(self, data: Any, y: Any = None, **roles: Any) -> Self:
         """A fit that has also learned these rows, from a warm start. It needs the old rows."""
+        data, y = sample_of(self.schema, data, y, most=None, in_order=bool(roles))
         return type(self)(updated(self._record, data, y, roles))
 
     def generate(self, n: int, given: Any = None, *, seed: int | None = None) -> Any:

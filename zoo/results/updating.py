@@ -16,6 +16,7 @@ from zoo.data.roles import check_order
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc.network import sampled
+from zoo.predictive.passes import past_backbone
 from zoo.preparation.encoding import scored_rows, tamed
 from zoo.results import finishing
 from zoo.results.approximation import chain_draws, mixed
@@ -78,7 +79,7 @@ def _trained_on(
     path = Options(None, None, None, "auto", "auto", "auto", 0, "cpu", "auto").path(plan, members)
     run = TrainingLoop(
         members,
-        rows,
+        rows if members[0].model.augments else past_backbone(members[0].model, rows),
         batch_size=settings["batch_size"],
         path=path,
         seed=settings["seed"] + len(rows),
@@ -90,7 +91,9 @@ def _trained_on(
     history = {k: np.concatenate([own, fresh.history[k]]) for k, own in record.history.items()}
     verdict = fresh.convergence if result.interrupted else record.convergence
     fresh = examined(
-        replace(fresh, history=history, convergence=verdict, summary={}), result.predictions
+        replace(fresh, history=history, convergence=verdict, summary={}),
+        result.predictions,
+        run.data,
     )
     # New rows that are too few for a verdict leave the old one standing.
     return replace(

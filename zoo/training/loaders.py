@@ -1,4 +1,4 @@
-"""Where each step's rows come from: memory, or a scratch file."""
+"""Where each step's rows come from: memory, a scratch file or a dataset."""
 
 from collections.abc import Iterator, Sequence
 from functools import reduce
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from zoo.contracts import Batch
 from zoo.data.streaming.scratch import ScratchFile
+from zoo.preparation.encoding import Reread
 from zoo.runtime.ranks import Ranks
 
 Draw = tuple[Tensor, ...]
@@ -57,9 +58,13 @@ class Loader:
         self.rows, self.counts = rows, [len(own) for own in rows]
         self._batches = [Shuffler(own, self._generator) for own in rows]
 
-    def take(self, steps: int) -> Iterator[Draw]:
+    def _numbers(self, steps: int) -> Tensor:
+        """(steps, members, this rank's rows)."""
         taken = [own.take(steps * self._batch_size).view(steps, -1) for own in self._batches]
-        batches = torch.stack(taken, 1)[..., self._share].contiguous().to(self.data.x.device)
+        return torch.stack(taken, 1)[..., self._share].contiguous()
+
+    def take(self, steps: int) -> Iterator[Draw]:
+        batches = self._numbers(steps).to(self.data.x.device)
         fields = self.data.fields().values()
         return ((rows, *fields) for rows in batches)
 
@@ -70,6 +75,27 @@ class Loader:
     def seek(self, position: Sequence[Tensor]) -> None:
         for own, ahead in zip(self._batches, position, strict=True):
             own.ahead = ahead
+
+
+class DatasetLoader(Loader):
+    """The data is one reading of a sample of the rows. Every step fetches its rows anew."""
+
+    def __init__(
+        self, data: Batch, batch_size: int, generator: torch.Generator, ranks: Ranks, source: Reread
+    ) -> None:
+        super().__init__(data, batch_size, generator, ranks)
+        self._source, self.total = source, len(source.positions)
+
+    def train_on(self, rows: Sequence[Tensor]) -> None:
+        others = torch.arange(len(self.data), self.total)
+        super().train_on([torch.cat([own, others]) for own in rows])
+        self.rows = rows
+
+    def take(self, steps: int) -> Iterator[Draw]:
+        numbers, device = self._numbers(steps), self.data.x.device
+        rows = torch.arange(numbers[0].numel(), device=device).view(numbers[0].shape)
+        batches = self._source.read(numbers.flatten(1).numpy())
+        return ((rows, *batch.to(device).fields().values()) for batch in batches)
 
 
 class ScratchLoader(Loader):

@@ -12,10 +12,11 @@ from zoo.compile import noise
 from zoo.contracts import Batch
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, TrainingError, notify
+from zoo.preparation.encoding import Reread
 from zoo.runtime.isolation import isolated
 from zoo.runtime.ranks import Ranks
 from zoo.training.gradient import Gradient, flatten, load
-from zoo.training.loaders import Loader, ScratchLoader
+from zoo.training.loaders import DatasetLoader, Loader, ScratchLoader
 from zoo.training.member import Member
 from zoo.training.objective import Terms
 from zoo.training.optimiser import State, corrected, groups_of
@@ -60,7 +61,7 @@ class TrainingLoop:
         path: str,
         seed: int,
         bar: "tqdm[Any] | None" = None,
-        scratch: ScratchFile | None = None,
+        scratch: ScratchFile | Reread | None = None,
         ranks: Ranks = Ranks(),  # noqa: B008
         twin: Member | None = None,
         validation: Batch | None = None,
@@ -79,7 +80,11 @@ class TrainingLoop:
         self.device = traced.model.device
         data = data.to(self.device)
         source = data, batch_size, self._generator, ranks
-        self.loader = Loader(*source) if scratch is None else ScratchLoader(*source, scratch)
+        self.loader: Loader
+        if isinstance(scratch, Reread):
+            self.loader = DatasetLoader(*source, scratch)
+        else:
+            self.loader = Loader(*source) if scratch is None else ScratchLoader(*source, scratch)
         self.loader.train_on([torch.arange(len(data))] * len(members))
         self.hyperparameters = {"kl_weight": 1.0, "beta": members[0].model.beta}
         self.hyperparameters |= {

@@ -71,6 +71,8 @@ def native(
         data = _from_sequence(data)
         return data if isinstance(data, pd.DataFrame) else _array(data)
     match _library(data):
+        case "torch" if not hasattr(data, "detach"):
+            raise DataError(f"This takes an array or a tensor, not a {type(data).__name__}.")
         case "torch":
             data = data.detach().cpu()
             data = (data.float() if "bfloat" in str(data.dtype) else data).numpy()

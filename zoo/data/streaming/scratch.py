@@ -2,7 +2,10 @@
 
 import shutil
 import tempfile
+import threading
+import weakref
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -76,11 +79,45 @@ class ScratchFile:
             self._file.seek(first * size)
             self._file.readinto(target[done * size : (done + length) * size])
             done += length
-        return self._like.holding(
-            torch.as_tensor(rows[name].copy()) for name in self._like.fields()
-        )
+        return self._batch(rows)
+
+    def at(self, positions: np.ndarray) -> Batch:
+        rows, size = np.empty(len(positions), self._row), self.row_bytes
+        target = rows.view(np.uint8).data
+        for done, position in enumerate(positions.tolist()):
+            self._file.seek(position * size)
+            self._file.readinto(target[done * size : (done + 1) * size])
+        return self._batch(rows)
+
+    def _batch(self, rows: np.ndarray) -> Batch:
+        names = self._like.fields()
+        return self._like.holding(torch.as_tensor(rows[name].copy()) for name in names)
 
     def _runs(self, count: int, seed: list[int]) -> np.ndarray:
         if self._order[0] != (count, *seed):
             self._order = (count, *seed), np.random.default_rng(seed).permutation(count)
         return self._order[1]
+
+
+class OnDisk:
+    """Stands in for a batch's inputs, and gives a tensor of whichever rows are asked for."""
+
+    def __init__(self, like: torch.Tensor, expected: int) -> None:
+        self._file, self._lock = ScratchFile(Batch.of_inputs(like), expected), threading.Lock()
+        self._row = like.shape[1:]
+        weakref.finalize(self, self._file.close)
+
+    def append(self, x: torch.Tensor) -> None:
+        self._file.append(Batch.of_inputs(x))
+
+    def __len__(self) -> int:
+        return self._file.rows
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size([len(self), *self._row])
+
+    def __getitem__(self, rows: Any) -> torch.Tensor:
+        positions = range(len(self))[rows] if isinstance(rows, slice) else rows
+        with self._lock:
+            return self._file.at(np.asarray(positions, int)).x

@@ -1,0 +1,61 @@
+"""Taking the training rows through a network's frozen layers, once for all passes."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from zoo.contracts import Batch, Model
+from zoo.data.streaming.scratch import ScratchFile
+from zoo.errors import DataError
+from zoo.preparation.encoding import Reread
+from zoo.preparation.stream import SAMPLE_CELLS
+from zoo.runtime.ranks import Ranks
+
+_AT_ONCE = 64
+Rest = ScratchFile | Reread | None
+
+
+def run_once(
+    model: Model, rows: Batch, rest: Rest, closing: ExitStack, ranks: Ranks
+) -> tuple[Batch, Rest]:
+    """The rows in memory and the rest, as features. Being smaller, more of them fit in memory."""
+    quick = model.advanced
+    if not quick or model.augments or (features := quick(rows.x)) is rows.x:
+        return rows, rest
+
+    def advance(x: Tensor) -> Tensor:
+        if (found := quick(x)) is x:
+            raise DataError(
+                "The network's last layers do other things for some rows than for others, so they "
+                "cannot be trained apart on a stream. Pass the data as arrays."
+            )
+        return found
+
+    rows = replace(rows, x=features)
+    if rest is None:
+        return rows, None
+    if isinstance(rest, Reread) and rest.changes:
+        return rows, replace(rest, advance=advance)
+    count = rest.rows if isinstance(rest, ScratchFile) else len(rest.positions) // ranks.size
+    room = (SAMPLE_CELLS // features[0].numel() - len(rows)) // ranks.size
+    scratch, kept = ScratchFile(rows, max(count - room, 0)), []
+    closing.callback(scratch.close)
+    for batch in _others(rest, len(rows), ranks):
+        batch, room = replace(batch, x=advance(batch.x)), room - len(batch)
+        (kept if room >= 0 else scratch).append(batch)
+    shares, written = zip(*ranks.gather((kept, scratch.rows)), strict=True)
+    rows = Batch.cat([rows, *(batch for share in shares for batch in share)])
+    return rows, scratch if any(written) else None
+
+
+def _others(rest: ScratchFile | Reread, sampled: int, ranks: Ranks) -> Iterator[Batch]:
+    """This rank's share of the rows beyond the sample, in a random order."""
+    if isinstance(rest, ScratchFile):
+        starts = range(0, rest.rows, _AT_ONCE)
+        return (rest.read(at, min(_AT_ONCE, rest.rows - at), [0]) for at in starts)
+    order = sampled + np.random.default_rng(0).permutation(len(rest.positions) - sampled)
+    own = order[ranks.share(len(order))]
+    return rest.read(own[at : at + _AT_ONCE] for at in range(0, len(own), _AT_ONCE))
