@@ -3,7 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-wheel lint
+.PHONY: demo test test-slow test-gpu test-wheel lint
 
 demo: .venv/.installed
 	$(BIN)/zoo demo
@@ -13,6 +13,9 @@ test: .venv/.installed-dev
 
 test-slow: .venv/.installed-dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
+
+test-gpu: .venv/.installed-dev
+	$(BIN)/pytest tests/training/on_a_gpu.py
 
 test-wheel: .venv/.installed-dev
 	bash .ci/wheel

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 from statistics import median
 from typing import Any
@@ -27,6 +28,7 @@ from benchmarks.peers import Trainer
 from guides.catalogue import Choice
 from zoo.preparation import columns
 from zoo.runtime.isolation import isolated
+from zoo.training import devices
 from zoo.training.loop import TrainingLoop
 from zoo.training.member import MemberSpec
 
@@ -69,17 +71,23 @@ def ratios(times: Mapping[str, float], ours: str, *others: str) -> None:
 
 
 def ours(
-    recipe: Any, guide: str, data: Any, y: Any, members: int = 1, path: str = "compiled"
+    recipe: Any,
+    guide: str,
+    data: Any,
+    y: Any,
+    members: int = 1,
+    path: str = "compiled",
+    device: str = "cpu",
 ) -> Trainer:
     """The training loop of `zoo.fit`, with its shuffling, noise, history and divergence checks."""
     _, layout, rows, *_ = columns.describe(
         recipe, data, y, target=None, drop=(), types=None, standardize=True
     )
+    spec = MemberSpec(recipe.settle(layout), layout, Choice.of(guide), False)
     with isolated(0):
-        pairs = MemberSpec(recipe.settle(layout), layout, Choice.of(guide), False).build(
-            range(members)
-        )
-    run = TrainingLoop(pairs, rows, batch_size=peers.BATCH, path=path, seed=0)
+        pairs = spec.build(range(members))
+    twin = devices.twin(spec, pairs[0], devices.named(device), rows)
+    run = TrainingLoop(pairs, rows, batch_size=peers.BATCH, path=path, seed=0, twin=twin)
     assert run.path == path
     return lambda steps: run.advance(torch.full((steps,), 1e-3))
 
@@ -218,18 +226,38 @@ def start_up(options: argparse.Namespace) -> None:
     print(f"  zoo --help imports {', '.join(heavy) or 'neither torch nor ArviZ'}")
 
 
+def gpu(options: argparse.Namespace) -> None:
+    """A block of steps ends by copying its losses to the CPU, so no work is left queued."""
+    images, labels = torch.rand(2000, 3, 32, 32), torch.arange(2000) % 10
+    jobs = {
+        "8-50-50-1 network": (NETWORK, "mean-field", *table(), 1, "compiled"),
+        "8-1024-1024-1 network": (
+            replace(NETWORK, hidden=(1024, 1024)),
+            "mean-field",
+            *table(),
+            1,
+            "traced",
+        ),
+        "network for 32×32 images": (zoo.BNN(), "dropout", images, labels, 1, "traced"),
+    }
+    for (name, job), steps in zip(jobs.items(), (1000, 20, 10), strict=True):
+        sides = {"CPU": (ours(*job), steps), "GPU": (ours(*job, options.device), steps)}
+        ratios(race(f"A {job[-1]} step of the {name}", sides, 3), "GPU", "CPU")
+
+
 PARTS = {f.__name__: f for f in (bnn, concrete, svi, vae, prediction, million, start_up)}
 
 
 def main() -> None:
     arguments = parser(__doc__)
     arguments.add_argument("--parts", nargs="*", choices=PARTS, default=PARTS)
+    arguments.add_argument("--device", help="such as cuda, to time only that beside the CPU")
     options = start(arguments)
     # JAX has no setting for its threads, so every side is held to the same cores.
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: options.threads])
-    for part in options.parts:
+    for part in [gpu] if options.device else map(PARTS.get, options.parts):
         pyro.clear_param_store()
-        PARTS[part](options)
+        part(options)
 
 
 if __name__ == "__main__":

@@ -103,7 +103,7 @@ def test_transforms_run_afresh_in_each_pass():
 
 
 def test_a_large_dataset_trains_on_every_row_but_those_held_out_or_unlabelled(large):
-    labels = np.where(Y > Y.median(), "high", "low").astype(object)
+    labels = np.where(Y.median() < Y, "high", "low").astype(object)
     labels[[3, 150]], labels[199] = None, "rare"
     data = Made(200, lambda at: (X[at], labels[at]))
     with pytest.warns(zoo.Notice, match="Left out 2 of 200"):

@@ -3,6 +3,7 @@
 `Program`, `guides.base.GlobalGuide` and `Family` are base classes with a default for nearly all.
 """
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
@@ -144,6 +145,9 @@ class Layout:
         """Two rows of the right shape and type."""
         dtype = torch.long if self.integer_inputs else torch.float32
         x = torch.zeros(2, *self.inputs or (0,), dtype=dtype)
+        start = 0
+        for _, shape, _ in self.parts:  # A mask that hid everything would give NaN.
+            x[:, start], start = 1, start + math.prod(shape)
         return Batch(x, torch.ones(2, len(self.families)))
 
 

@@ -32,7 +32,7 @@ class Counting(nn.Module):
 
     def forward(self, x):
         Counting.rows += len(x) * (len(x) > 5)  # Fewer are the examples that size things up.
-        x = self.norm(self.stem(x)).relu()
+        x = self.norm(self.stem(x)).clamp(min=0)
         x += self.block(x.clone())
         return self.fc(x.view(x.size(0), -1))
 
@@ -82,7 +82,7 @@ def test_a_stream_passes_the_backbone_once(source, room, monkeypatch, tmp_path):
     monkeypatch.setattr(backbone, "SAMPLE_CELLS", room * 144)
     np.save(tmp_path / "x.npy", IMAGES)
     data = (TensorDataset(IMAGES, LABELS),) if source == "dataset" else (tmp_path / "x.npy", LABELS)
-    recipe = zoo.BNN(network=Counting(), layers="fc", pretrained=True)
+    recipe = zoo.BNN(network=Counting(), layers="fc", pretrained=True, prior_scale=100)
     result, count = rows_run(lambda: brief(recipe, "map", *data, steps=150, lr=0.05))
     assert count == ROWS and result.evaluate(IMAGES, LABELS)["accuracy"] > 0.9
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 import zoo
-from tests.problems import bars, brief, fit
+from tests.problems import brief, curved, fit
 from zoo.models.augmentation import Augmentation
 
 
@@ -61,8 +61,7 @@ def test_the_network_takes_images_of_any_size_and_numbers_as_outcomes(shape):
     ("options", "message"), [({"augment": True}, "applies to images"), ({"filters": 8}, "images")]
 )
 def test_options_for_images_are_refused_on_a_table(options, message):
-    images, labels = bars(20)
     with pytest.raises(zoo.DataError, match=message):
-        brief(zoo.BNN(**options), "map", images.reshape(20, -1), labels)
+        brief(zoo.BNN(**options), "map", *curved(20))
     with pytest.raises(zoo.DataError, match="augment"):
         zoo.BNN(augment="rotate")

@@ -46,7 +46,7 @@ def found(folder):
 def test_unequal_shares_give_the_gradient_and_loss_of_one_process(found):
     expected = gradient(Ranks(), "eager", False)
     for rank in found:
-        np.testing.assert_allclose(rank["gradients"], [expected] * 2, rtol=1e-4, atol=1e-6)
+        np.testing.assert_allclose(rank["gradients"], [expected] * 3, rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.slow

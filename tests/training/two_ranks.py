@@ -73,6 +73,11 @@ def main(folder):
         fit(RECIPE, "map", *map(np.array, curved(50, seed=ranks.rank)), steps=2)
     except zoo.DataError as error:
         found["refusal"] = str(error)
+    torch.distributed.destroy_process_group()
+    # Like NCCL's, this group has no backend for the CPU.
+    store = torch.distributed.FileStore(str(folder / "store"), 2)
+    torch.distributed.init_process_group("cuda:gloo", store=store, rank=ranks.rank, world_size=2)
+    found["gradients"].append(gradient(ranks, "eager", False))
     (folder / f"rank{ranks.rank}.json").write_text(json.dumps(found))
 
 

@@ -26,6 +26,7 @@ from zoo.results.approximation import elbo
 from zoo.results.program import ProgramFit
 from zoo.results.scoring import log_densities, scores_of
 from zoo.results.supervised import OutcomeFit
+from zoo.runtime.placement import on_cpu
 from zoo.tuning.defaults import Options, is_share
 
 Scored = Iterator[tuple[np.ndarray, dict[str, float]]]
@@ -46,6 +47,7 @@ class _Entry:
     row: dict[str, Any] = field(default_factory=dict)
 
 
+@on_cpu
 def compare(
     pairs: Pairs | None = None,
     data: Any = None,

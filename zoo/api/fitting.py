@@ -39,6 +39,7 @@ from zoo.runtime.allocation import Allowance
 from zoo.runtime.archive import digest
 from zoo.runtime.files import check_writable
 from zoo.runtime.isolation import isolated
+from zoo.runtime.placement import on_cpu
 from zoo.runtime.ranks import Ranks
 from zoo.training import devices
 from zoo.training.identity import identity, start_together
@@ -104,6 +105,7 @@ def fit(model: Recipe, guide: GuideLike, data: Any, y: Any = None, *,
 def fit(model: Callable[..., Any], guide: GuideLike, data: Any, y: Any = None, *,
         target: str | None = None, **options: Unpack[FitOptions]) -> ProgramFit: ...
 # fmt: on
+@on_cpu
 @torch.inference_mode(False)
 def fit(
     model: Recipe | Callable[..., Any],
@@ -254,7 +256,7 @@ def fit(
             saved = None if checkpoint is None else Checkpoint(checkpoint, own, ranks)
         hidden = not progress or ranks.rank > 0
         with tqdm(total=steps, desc="starting", unit=" steps", disable=hidden, leave=False) as bar:
-            twin = devices.twin(spec, built[0], where)
+            twin = devices.twin(spec, built[0], where, given.rows)
             with isolated(seed):
                 first = (twin or built[0]).model
                 rows, rest = backbone.run_once(first, given.rows, given.scratch, closing, ranks)

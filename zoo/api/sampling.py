@@ -60,9 +60,10 @@ def sample(
         recipe = model.for_sampler(layout)
         _check_size(recipe.program(layout).sites.size, layout.rows)
         spec = MemberSpec(recipe, layout, choice, False)
-        rows = batch.to(where)
-        members, history, path = sampled(spec, rows, chains, kl_weight, options.compile, progress)
-    pool(members, rows)
+        members, history, path = sampled(
+            spec, batch, chains, kl_weight, options.compile, progress, where
+        )
+    pool(members, batch)
     settings = of_model(spec, members[0].model) | {
         "guide": "nuts",
         "kl_weight": kl_weight,

@@ -178,4 +178,13 @@ def _load(path: Path, device: torch.device) -> Runner:
     aoti: Any = torch._C._aoti
     # Single-threaded running skips the events that order work on a CUDA stream.
     index, alone = (device.index, False) if device.type == "cuda" else (-1, True)
-    return aoti.AOTIModelPackageLoader(str(path), "model", alone, 1, index).boxed_run
+    run = aoti.AOTIModelPackageLoader(str(path), "model", alone, 1, index).boxed_run
+    return run if device.type == "cpu" else lambda inputs: run(aligned(inputs))
+
+
+def aligned(inputs: Sequence[Tensor]) -> list[Tensor]:
+    """A GPU's kernels take inputs to start at a multiple of 16 bytes, as a slice need not.
+
+    The compiled code would copy such an input too, but with a warning in every step.
+    """
+    return [own.clone() if own.data_ptr() % 16 else own for own in inputs]

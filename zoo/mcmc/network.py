@@ -17,6 +17,7 @@ from zoo.contracts import Batch
 from zoo.errors import DataError
 from zoo.mcmc import nuts
 from zoo.models.handlers import traced
+from zoo.training import devices
 from zoo.training.member import Member, MemberSpec, start_from
 from zoo.training.objective import log_joint
 from zoo.training.step import runner
@@ -25,7 +26,7 @@ Hook = Callable[[], Any]
 
 NOISE_PRIOR = 2.0
 """The standard deviation of a Normal prior on each log scale or log shape, around its start."""
-_TREE_DEPTH = 8
+_TREE_DEPTH, _CPU = 8, torch.device("cpu")
 _FEWEST_DRAWS_TO_COMPILE = 300
 """Over all chains of a network, whose draws each take hundreds of gradients."""
 
@@ -96,7 +97,7 @@ def _run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> 
         for site in filterfalse(is_real, shared):
             raise DataError(f"nuts cannot sample {site['name']!r}, which is bounded. Use a guide.")
         weights = parameters_to_vector(map(init_like_network, shared)).detach()
-        starts.append(torch.cat([weights, potential.centre]).double().cpu().numpy())
+        starts.append(torch.cat([weights, potential.centre.cpu()]).double().numpy())
     found = nuts.sample(
         potential.log_density,
         np.stack(starts),
@@ -119,11 +120,21 @@ def _run_chains(members: Sequence[Member], potential: Potential, tick: Hook) -> 
 
 
 def sampled(
-    spec: MemberSpec, rows: Batch, chains: int, kl_weight: float, compiles: Any, progress: bool
+    spec: MemberSpec,
+    rows: Batch,
+    chains: int,
+    kl_weight: float,
+    compiles: Any,
+    progress: bool,
+    device: torch.device = _CPU,
 ) -> tuple[list[Member], dict[str, np.ndarray], str]:
-    """A member for each chain, their history, and the path that ran. Call it under `isolated`."""
-    members, draws = spec.build(range(chains), rows.x.device), spec.choice.options["count"]
+    """A member for each chain, their history, and the path that ran. Call it under `isolated`.
+
+    Only the potential runs on the device.
+    """
+    members, draws = spec.build(range(chains)), spec.choice.options["count"]
     start_from(members, rows)
+    first, rows = devices.twin(spec, members[0], device, rows) or members[0], rows.to(device)
     if compiles == "auto":
         deep = len(members[0].model.sites.shapes) > 2
         compiles = deep and draws * chains >= _FEWEST_DRAWS_TO_COMPILE
@@ -131,7 +142,7 @@ def sampled(
         try:
             path = "compiled" if compiles else "traced"
             say = bar.set_description_str
-            potential = Potential(members[0], rows, kl_weight, path, lambda: say("compiling"))
+            potential = Potential(first, rows, kl_weight, path, lambda: say("compiling"))
         except tracing.TraceError as error:
             raise DataError(
                 f"nuts cannot run this network: {error}. Use a guide, such as mean-field."

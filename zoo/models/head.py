@@ -43,12 +43,9 @@ class _Form(NamedTuple):
         order = sorted(range(1, value.dim()), key=lambda axis: -value.stride(axis))
         return cls(value.shape[1:], value.dtype, (0, *order))
 
-    def flat(self, value: Tensor) -> Tensor:
-        return value.permute(self.order).reshape(len(value), -1).float()
-
     def whole(self, flat: Tensor) -> Tensor:
-        value = flat.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
-        value = value.view(len(flat), *(self.shape[axis - 1] for axis in self.order[1:]))
+        value = flat.view(len(flat), *self.shape).permute(self.order)
+        value = value.to(self.dtype, copy=True, memory_format=torch.contiguous_format)
         return value.permute([self.order.index(axis) for axis in range(value.dim())])
 
 
@@ -109,9 +106,8 @@ Run = Callable[[Mapping[str, Tensor], Tensor], Tensor]
 
 def _taped(run: Run, tensors: Mapping[str, Tensor], varying: Collection[str], x: Tensor) -> _Tape:
     with torch.inference_mode(False), torch.no_grad(), _Tape(tensors, varying) as tape:
-        run(tensors, x.clone() if x.is_inference() else x).reshape(
-            -1
-        )  # so that it is the last step
+        out = run(tensors, x.clone() if x.is_inference() else x)
+        out.reshape(-1)  # so that it is the last step
     return tape
 
 
@@ -162,7 +158,7 @@ class Head:
         )
 
     def _flat(self, tape: _Tape) -> Tensor:
-        return torch.cat([*map(_Form.flat, self.forms, tape.features)], 1)
+        return torch.cat([own.reshape(len(own), -1).float() for own in tape.features], 1)
 
     def features(self, run: Run, tensors: Mapping[str, Tensor], x: Tensor) -> Tensor | None:
         """(rows, width), or None if these rows take another path through the head."""

@@ -22,10 +22,11 @@ from zoo.preparation.encoding import scored_rows
 from zoo.results import diagnosing, exporting, reporting
 from zoo.runtime import archive
 from zoo.runtime.files import replacing
+from zoo.runtime.placement import OnCpu
 from zoo.runtime.ranks import is_first
 
 
-class Fit:
+class Fit(OnCpu):
     """A trained model. `zoo.fit` and `zoo.load` make these."""
 
     _usual: tuple[PosteriorPredictive, list[torch.Tensor], list[int]] | None = None

@@ -20,6 +20,7 @@ from zoo.results.relevance import GPLVMFit
 from zoo.results.sequence import SequenceFit
 from zoo.results.supervised import OutcomeFit
 from zoo.runtime import archive
+from zoo.runtime.placement import on_cpu
 
 
 def fit_of(record: Record) -> Any:
@@ -32,6 +33,7 @@ def fit_of(record: Record) -> Any:
     return ConditionalImageFit(record) if pictured else OutcomeFit(record)
 
 
+@on_cpu
 def load(
     path: str | os.PathLike[str],
     network: nn.Module | None = None,

@@ -24,12 +24,13 @@ from zoo.preparation.encoding import exposures, scales
 from zoo.results.scoring import log_densities
 from zoo.runtime.isolation import isolated
 from zoo.runtime.lazy import cached_property
+from zoo.runtime.placement import OnCpu
 
 _KEPT_ROWS = 8
 """For this many rows or fewer, the model is run once for all that is asked."""
 
 
-class Prediction:
+class Prediction(OnCpu):
     """Computes what is asked of it, in chunks of rows, from one set of weight draws.
 
     Shapes are (rows,) for one outcome and (rows, k) for several. Where a fit has both kinds of

@@ -6,6 +6,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -17,6 +18,16 @@ T = TypeVar("T")
 
 def _joined() -> bool:
     return dist.is_available() and dist.is_initialized()
+
+
+@cache
+def _gloo_beside(world: Any) -> Any:
+    return dist.new_group(backend="gloo")
+
+
+def _group(device: str = "cpu") -> Any:
+    """None, for the default group, unless that has no backend for the device: NCCL has only one."""
+    return None if f"{device}:" in dist.get_backend_config() else _gloo_beside(dist.group.WORLD)
 
 
 def is_first() -> bool:
@@ -46,19 +57,19 @@ class Ranks(NamedTuple):
         """Every rank's value, in order."""
         values: list[Any] = [value] * self.size
         if self.size > 1:
-            dist.all_gather_object(values, value)
+            dist.all_gather_object(values, value, _group())
         return values
 
     def first(self, make: Callable[[], T]) -> T:
         """What `make` gives on rank 0, where alone it runs."""
         box = [make() if self.rank == 0 else None]
         if self.size > 1:
-            dist.broadcast_object_list(box, 0)
+            dist.broadcast_object_list(box, 0, _group())
         return box[0]  # type: ignore[return-value]
 
     def average(self, values: Tensor, weight: float) -> None:
         """Replace `values` by their weighted sum over the ranks. The weights add up to one."""
-        dist.all_reduce(values.mul_(weight))
+        dist.all_reduce(values.mul_(weight), group=_group(values.device.type))
 
     @contextmanager
     def stopping_together(self) -> Iterator[Callable[[], None]]:

@@ -12,8 +12,8 @@ import torch
 
 from guides.catalogue import Choice
 from zoo.contracts import Model
-from zoo.errors import DataError
 from zoo.options import is_positive, require, require_flag
+from zoo.training import devices
 from zoo.training.member import Member, MemberSpec
 from zoo.tuning.stages import Plan, Rung
 
@@ -74,10 +74,7 @@ class Options:
         require_flag("compile", self.compile, "auto")
 
     def where(self) -> torch.device:
-        try:
-            return torch.zeros((), device="cpu" if self.device == "auto" else self.device).device
-        except (RuntimeError, AssertionError, TypeError) as error:
-            raise DataError(f"The device {self.device!r} cannot be used here: {error}") from error
+        return devices.named("cpu" if self.device == "auto" else self.device)
 
     def member_count(self, spec: MemberSpec, first: Member) -> int:
         """Several only where a member is cheap: a small dense network under a cheap guide."""
