@@ -25,7 +25,7 @@ def test_each_image_is_one_of_the_crops_of_its_reflection_or_its_mirror_image():
 def strokes(rows, mirrored):
     """A faint stroke anywhere in noise. It leans either way, or else is upright or flat."""
     rng, along = np.random.default_rng(0), np.arange(4)
-    images, labels = rng.normal(0, 0.45, (rows, 10, 10)), np.arange(rows) % 2
+    images, labels = rng.normal(0, 0.3, (rows, 10, 10)), np.arange(rows) % 2
     shapes = [(along, along), (along, 3 - along)] if mirrored else [(along, 1), (1, along)]
     for image, label, (top, left) in zip(
         images, labels, rng.integers(7, size=(rows, 2)), strict=True

@@ -48,6 +48,7 @@ VARIANTS = {
     "vae-rules": (zoo.VAE(latent=2, hidden=(4, 4), residual=True), "auto", None),
     "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
     "bnn-images": (_bnn(convolutional=True), "map", "labels"),
+    "bnn-filters": (zoo.BNN(filters=(3, 4)), "auto", "labels"),
 }
 
 
