@@ -76,7 +76,9 @@ def peer_probs(x: Tensor, y: Tensor, new: Tensor) -> dict[str, np.ndarray]:
     for structure in ("kron", "full"):
         laplace = Laplace(nn.Sequential(head), "classification", "last_layer", structure)
         laplace.fit(DataLoader(TensorDataset(x, y), 256))
-        laplace.optimize_prior_precision("glm", "marglik", n_steps=100 if structure == "kron" else 30)
+        laplace.optimize_prior_precision(
+            "glm", "marglik", n_steps=100 if structure == "kron" else 30
+        )
         found[structure] = torch.cat([laplace(own) for own in new.split(256)]).numpy()
     return found
 

@@ -27,7 +27,7 @@ class _Slot(NamedTuple):
     key: str | int | tuple[int, int]
 
 
-class _PerRow(NamedTuple):
+class _TimesRows(NamedTuple):
     factor: int
 
 
@@ -40,7 +40,7 @@ class _Form(NamedTuple):
 
     @classmethod
     def of(cls, value: Tensor) -> "_Form":
-        order = sorted(range(1, value.dim()), key=lambda axis: -value.stride(axis))
+        order = sorted(range(1, value.dim()), key=value.stride().__getitem__, reverse=True)
         return cls(value.shape[1:], value.dtype, (0, *order))
 
     def whole(self, flat: Tensor) -> Tensor:
@@ -184,11 +184,11 @@ def _alike(first: _Tape, second: _Tape) -> bool:
 
 def _in_rows(first: Any, second: Any) -> Any:
     grows = type(first) is type(second) is int and first != second
-    return _PerRow(second // _SIZES[1]) if grows else second
+    return _TimesRows(second // _SIZES[1]) if grows else second
 
 
 def _at(step: _Step, rows: int) -> _Step:
-    sized = [own.factor * rows if isinstance(own, _PerRow) else own for own in step.arguments]
+    sized = [own.factor * rows if isinstance(own, _TimesRows) else own for own in step.arguments]
     return step._replace(arguments=sized)
 
 

@@ -15,6 +15,10 @@ from zoo.preparation.stream import SAMPLE_CELLS
 from zoo.runtime.ranks import Ranks
 
 _AT_ONCE = 64
+UNEVEN = (
+    "The network's last layers do other things for some rows than for others, so they cannot be "
+    "run apart from the rest on a stream. Pass the data as arrays."
+)
 Rest = ScratchFile | Reread | None
 
 
@@ -28,10 +32,7 @@ def run_once(
 
     def advance(x: Tensor) -> Tensor:
         if (found := quick(x)) is x:
-            raise DataError(
-                "The network's last layers do other things for some rows than for others, so they "
-                "cannot be trained apart on a stream. Pass the data as arrays."
-            )
+            raise DataError(UNEVEN)
         return found
 
     rows = replace(rows, x=features)
@@ -41,7 +42,7 @@ def run_once(
         return rows, replace(rest, advance=advance)
     count = rest.rows if isinstance(rest, ScratchFile) else len(rest.positions) // ranks.size
     room = (SAMPLE_CELLS // features[0].numel() - len(rows)) // ranks.size
-    scratch, kept = ScratchFile(rows, max(count - room, 0)), []
+    scratch, kept = ScratchFile(rows, max(count - room, 0)), list[Batch]()
     closing.callback(scratch.close)
     for batch in _others(rest, len(rows), ranks):
         batch, room = replace(batch, x=advance(batch.x)), room - len(batch)

@@ -172,7 +172,7 @@ def _for_network(
 
 
 def _by_name(
-    network: nn.Module, data: dict[str, Any], y: Any, classes: Any, reading: Any
+    network: nn.Module, data: Any, y: Any, classes: Any, reading: Any
 ) -> tuple[Schema, Any, Any]:
     """A dict of arrays, which may hold the outcome too."""
     targets, dropped = several(reading["target"]), several(reading["drop"])

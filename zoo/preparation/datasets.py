@@ -19,6 +19,7 @@ from zoo.data.streaming.scratch import OnDisk
 from zoo.errors import DataError, Notice, notify
 from zoo.models.recipe import Recipe
 from zoo.preparation import columns
+from zoo.preparation.backbone import UNEVEN
 from zoo.preparation.columns import TrainingData
 from zoo.preparation.encoding import Reread, encode
 from zoo.preparation.stream import FEWEST_SAMPLE_ROWS, SAMPLE_CELLS, SAMPLE_ROWS
@@ -151,7 +152,7 @@ def every_row(schema: Schema, model: Model, data: Any, y: Any, scored: bool) -> 
     If they are to be `scored`, they are those that have an outcome.
     """
     assert schema.inputs is not None
-    inputs, outcomes, store = [], [], None
+    inputs, outcomes, store, shapes = list[torch.Tensor](), [], None, set()
     with isolated(0):
         examples = _opened(data, y, _outcome_names(schema), in_order=not scored)
         for run, x, y in examples.chunks(np.arange(len(examples))):
@@ -165,11 +166,13 @@ def every_row(schema: Schema, model: Model, data: Any, y: Any, scored: bool) -> 
                 raise DataError(f"Among examples {run[0]:,} to {run[-1]:,}: {error}") from None
             if not len(rows):
                 continue
-            x = model.advanced(rows.x) if model.advanced else rows.x
-            large = len(examples) * x[0].numel() > SAMPLE_CELLS and not model.layout.labels
+            features = model.advanced(rows.x) if model.advanced else rows.x
+            if len(shapes := shapes | {features.shape[1:]}) > 1:
+                raise DataError(UNEVEN)
+            large = len(examples) * features[0].numel() > SAMPLE_CELLS and not model.layout.labels
             if large and store is None:
-                store = OnDisk(x, len(examples))
-            (inputs if store is None else store).append(x)
+                store = OnDisk(features, len(examples))
+            (inputs if store is None else store).append(features)
             outcomes.append(rows.y)
     if not outcomes:
         raise DataError("No row has an observed value to score.")
