@@ -152,7 +152,7 @@ def every_row(schema: Schema, model: Model, data: Any, y: Any, scored: bool) -> 
     If they are to be `scored`, they are those that have an outcome.
     """
     assert schema.inputs is not None
-    inputs, outcomes, store, shapes = list[torch.Tensor](), [], None, set()
+    inputs, outcomes, store, shapes = list[torch.Tensor](), [], None, set[torch.Size]()
     with isolated(0):
         examples = _opened(data, y, _outcome_names(schema), in_order=not scored)
         for run, x, y in examples.chunks(np.arange(len(examples))):
