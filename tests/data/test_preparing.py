@@ -202,6 +202,29 @@ def test_durations_held_as_objects_count_in_seconds(span):
     np.testing.assert_array_equal(table.values(waits)[:, 0], [60, np.nan, 180])
 
 
+@pytest.mark.parametrize(
+    "spell", [str, lambda span: str(span.to_pytimedelta()), lambda span: span.isoformat()]
+)
+def test_durations_written_as_text_count_in_seconds(spell, tmp_path):
+    seconds = [5400.0, -3600.0, 86_400.0, 200_000.5] * 3
+    texts = [spell(pd.Timedelta(seconds=own)) for own in seconds]
+    pd.DataFrame({"wait": [*texts, None], "y": Y[:13]}).to_csv(tmp_path / "t.csv", index=False)
+    schema, x, _ = prepare(tmp_path / "t.csv", target="y")
+    np.testing.assert_array_equal(schema.inputs.values(x)[:, 0], [*seconds, np.nan])
+
+
+def test_what_only_looks_like_a_duration_is_a_label_and_a_stray_word_is_named():
+    for texts in (["5m", "10m"], ["1:30", "2:10"], ["P1", "P2"], ["P1M", "P2M"]):
+        assert prepare({"a": texts * 15}, Y)[0].inputs.columns[0].kind == "category"
+    spans = ["2h 30m", "45 min", "3 days"] * 10
+    np.testing.assert_array_equal(
+        prepare({"a": spans}, Y)[0].inputs.values({"a": spans})[:3, 0], [9000, 2700, 259_200]
+    )
+    assert prepare(X, spans)[0].outcomes.columns[0].kind == "category"
+    with pytest.raises(DataError, match="row 29 has 'soon'"):
+        prepare({"a": [*spans[:29], "soon"]}, Y)
+
+
 DAYS = pd.date_range("2024-01-01", periods=30)
 
 
@@ -220,15 +243,25 @@ def test_only_a_latent_model_takes_dates_as_its_outcome(days, classes):
 def test_outcomes_in_another_order_are_refused():
     x, y = FRAME[["width"]], FRAME["price"]
     for call in (prepare, prepare(x, y)[0].split):
-        for pair in ((x, y[::-1]), (x, y[::-1].to_frame()), (x[::-1], y), (x[::-1], y.to_frame())):
+        pairs = (x, y[::-1]), (x, y[::-1].to_frame()), (x[::-1], y), (x[::-1], y.to_frame())
+        for pair in (*pairs, (dict(x[::-1]), y)):
             with pytest.raises(DataError, match=r"another order.*y\.loc\[data\.index\]"):
                 call(*pair)
 
 
 def test_outcomes_pair_by_position_where_no_index_says_otherwise():
     x, y = FRAME[["width"]], FRAME["price"]
-    pairs = (x[::2], pd.Series(Y[::2])), (x[::-1], y[::-1]), (pl.from_pandas(x[::-1]), y[::-1])
+    pairs = (x[::2], pd.Series(Y[::2])), (x[::-1], y[::-1]), (pl.from_pandas(x), y)
     for call in (prepare, prepare(x, y)[0].split):
         for pair in pairs:
             inputs, outcomes = call(*pair)[-2:]
             np.testing.assert_allclose(np.sin(inputs["width"]), np.ravel(outcomes))
+
+
+@pytest.mark.parametrize("form", [pl.from_pandas, lambda x: x.to_dict("list")])
+def test_a_shuffled_outcome_beside_a_table_with_no_index_is_pointed_out(form):
+    x, y = FRAME[["width"]], FRAME["price"]
+    for call in (prepare, prepare(x, y)[0].split):
+        with pytest.warns(Notice, match=r"paired by position.*y\.sort_index"):
+            inputs, outcomes = call(form(x[::-1]), y[::-1])[-2:]
+        np.testing.assert_allclose(np.sin(inputs["width"]), np.ravel(outcomes))

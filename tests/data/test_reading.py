@@ -5,6 +5,7 @@ import numpy as np
 import openpyxl
 import pandas as pd
 import pytest
+import xlsxwriter
 from PIL import Image
 
 from zoo.data import prepare, read
@@ -312,6 +313,21 @@ def test_a_formula_needs_a_stored_value(tmp_path):
             part = re.sub(rb"A3</f><v ?(/>|></v>)", b"A3</f><v>4</v>", written.read(name))
             saved.writestr(name, part.replace(b'r="B4"', b'r="B4" t="str"'))
     np.testing.assert_array_equal(read(tmp_path / "saved.xlsx")["gross"], [np.nan, 4, np.nan])
+
+
+def test_a_zero_that_only_stands_in_for_a_formulas_value_is_refused(tmp_path):
+    with xlsxwriter.Workbook(path := tmp_path / "t.xlsx") as book:
+        sheet = book.add_worksheet()
+        for at, row in enumerate((["net", "gross"], [0, 0], [2, "=2*A3"], [3])):
+            sheet.write_row(at, 0, row)
+        sheet.write_formula("B4", "=2*A4", None, 6)
+    with pytest.raises(DataError, match=r"'gross', line 3 .*formula with no stored value"):
+        read(path)
+    np.testing.assert_array_equal(read(path, missing="#FORMULA!")["gross"], [0, np.nan, 6])
+    with ZipFile(path) as written, ZipFile(tmp_path / "saved.xlsx", "w") as saved:
+        for name in written.namelist():
+            saved.writestr(name, written.read(name).replace(b'fullCalcOnLoad="1"', b""))
+    assert read(tmp_path / "saved.xlsx")["gross"].tolist() == [0, 0, 6]
 
 
 def test_a_folder_of_parquet_files_is_one_table_read_whole_or_streamed(tmp_path, monkeypatch):

@@ -23,7 +23,7 @@ from zoo.data.reading.cells import changed, declared_labels
 from zoo.data.reading.files import several
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_images, is_numeric, named, native
-from zoo.data.roles import check_order
+from zoo.data.roles import paired
 from zoo.data.schema import Codec, Schema, check_lengths
 from zoo.data.spelling import fold, require
 from zoo.errors import DataError, notify
@@ -60,7 +60,7 @@ def prepare(
     """
     targets, dropped, declared = several(target), several(drop), checked_kinds(types or {})
     labelled = _labelled(targets, declared, classes)
-    check_order(data, y)
+    y = paired(data, y)
     data = readable(data, targets, dropped, declared, classes)
     if y is not None and targets:
         raise DataError("Give the outcome as y or as target, not both.")

@@ -11,8 +11,8 @@ from zoo.data.columns import kinds
 from zoo.data.columns.column import UNSEEN, Column, Kind
 from zoo.data.columns.converting import convert, counts, floats, labels
 from zoo.data.messages import cell
-from zoo.data.reading.sources import native
-from zoo.errors import DataError
+from zoo.data.reading.sources import is_table, native
+from zoo.errors import DataError, notify
 
 ROLES = ("sample_weight", "exposure", "event", "group", "time")
 Values = dict[str, np.ndarray]
@@ -51,21 +51,36 @@ def given_series(role: str, given: Any, data: Any, rows: int) -> pd.Series:
     series = pd.Series(values).rename(role)
     if not isinstance(data, pd.DataFrame | pd.Series):
         return series.reset_index(drop=True)
-    if isinstance(given, pd.Series):
-        check_order(data, given, role)
+    paired(data, given, role)
     return series.set_axis(data.index)
 
 
-def check_order(data: Any, y: Any, name: str = "y") -> None:
-    """Refuse rows that pair one way by label and another by position: either may be meant."""
-    if not (isinstance(data, pd.Series | pd.DataFrame) and isinstance(y, pd.Series | pd.DataFrame)):
-        return
-    if len(data) != len(y) or data.index.equals(y.index) or set(data.index) != set(y.index):
-        return
-    raise DataError(
-        f"{name} has the data's index in another order. Give {name}.loc[data.index] to pair the "
-        f"rows by label, or {name}.to_numpy() to pair them by position."
-    )
+def paired(data: Any, y: Any, name: str = "y") -> Any:
+    """`y`, unless the rows pair one way by label and another by position: either may be meant.
+
+    A table with no index may be in y's order or not, which only the user knows.
+    """
+    if not isinstance(y, pd.Series | pd.DataFrame):
+        return y
+    if isinstance(data, Mapping) and any(isinstance(own, pd.Series) for own in data.values()):
+        data = native(data)
+    if isinstance(data, pd.Series | pd.DataFrame):
+        if _shuffles(y.index, data.index):
+            raise DataError(
+                f"{name} has the data's index in another order. Give {name}.loc[data.index] to "
+                f"pair the rows by label, or {name}.to_numpy() to pair them by position."
+            )
+    elif is_table(data) and _shuffles(y.index, pd.RangeIndex(len(y))):
+        notify(
+            f"{name}'s index is shuffled and the data has none, so their rows are paired by "
+            f"position. Give {name}.to_numpy() if that is right, or else {name}.sort_index()."
+        )
+        return y.reset_index(drop=True)
+    return y
+
+
+def _shuffles(index: pd.Index, other: pd.Index) -> bool:
+    return len(index) == len(other) and not index.equals(other) and set(index) == set(other)
 
 
 def describe(role: str, series: pd.Series, declared: Kind | None = None) -> Column:

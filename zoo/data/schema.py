@@ -94,7 +94,7 @@ class Schema:
 
     def split(self, data: Any, y: Any = None) -> tuple[Any, Any]:
         """The inputs and outcomes of new data, for scoring. No row is left out."""
-        roles.check_order(data, y)
+        y = roles.paired(data, y)
         data = self.read(data, y is None)
         if isinstance(data, LabelledImages):
             data, y = data.images, data.labels if y is None and self.inputs else y

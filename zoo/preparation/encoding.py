@@ -11,7 +11,7 @@ from torch import Tensor
 
 from zoo.contracts import Batch, Layout
 from zoo.data import Codec, Schema, Table
-from zoo.data.roles import ROLES, Values, check_order
+from zoo.data.roles import ROLES, Values, paired
 from zoo.data.streaming.examples import Examples
 from zoo.errors import DataError, Notice
 from zoo.models.families import family_of
@@ -51,7 +51,7 @@ def scored_rows(
     schema: Schema, layout: Layout, data: Any, y: Any, given: Mapping[str, Any]
 ) -> Batch:
     """The rows of new data that have an outcome and some weight, with all that they say."""
-    check_order(data, y)
+    y = paired(data, y)
     data, found = schema.with_roles(schema.read(data, y is None), given, ROLES)
     inputs, outcomes = schema.split(data, y)
     rows = encode(schema, inputs, outcomes)

@@ -27,7 +27,7 @@ def separated(
     data: Any, y: Any, given: Mapping[str, Any], classes: Classes, reading: dict[str, Any]
 ) -> tuple[Any, Any, dict[str, pd.Series], dict[str, Any]]:
     """The data and outcomes less the rows of no weight, each role's column, and how to read on."""
-    roles.check_order(data, y)
+    y = roles.paired(data, y)
     types, drop = checked_kinds(reading.get("types") or {}), several(reading.get("drop"))
     names = {role: own for role, own in given.items() if roles.is_name(own)}
     unparsed = [*drop, *([names["group"]] if "group" in names else [])]

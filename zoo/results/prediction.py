@@ -13,7 +13,7 @@ from torch import Tensor
 from zoo.contracts import Batch
 from zoo.data import Table
 from zoo.data.reading.sources import native
-from zoo.data.roles import check_order
+from zoo.data.roles import paired
 from zoo.data.schema import check_lengths
 from zoo.errors import DataError
 from zoo.options import is_positive, require, require_count, require_flag, require_level
@@ -124,14 +124,14 @@ class Prediction(OnCpu):
     def log_prob(self, y: Any) -> np.ndarray:
         """The log density of each row's outcomes together. Missing ones are integrated out."""
         check_lengths(len(self), self._outcomes.count(y))
-        check_order(self._index.to_series(), y)
+        paired(self._index.to_series(), y)
         values = self._outcomes.encode(y, exposures(self._posterior.layout, self._rows))
         return log_densities(self._posterior, replace(self._rows, y=torch.as_tensor(values)))
 
     def cdf(self, y: Any) -> np.ndarray:
         """P(outcome ≤ y), for one number or for values in the shape of `mean`."""
         self._need(self._numeric)
-        check_order(self._index.to_series(), y)
+        paired(self._index.to_series(), y)
         shape = (len(self), len(self._numeric))
         try:
             values = np.asarray(native(y) if np.ndim(y) else y, float)

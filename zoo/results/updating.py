@@ -12,7 +12,7 @@ from zoo.contracts import Batch
 from zoo.data import Schema, Table
 from zoo.data.columns.converting import labels
 from zoo.data.messages import cell
-from zoo.data.roles import check_order
+from zoo.data.roles import paired
 from zoo.errors import DataError, notify
 from zoo.io.record import Record
 from zoo.mcmc.network import sampled
@@ -42,7 +42,7 @@ def updated(record: Record, data: Any, y: Any, given: Mapping[str, Any]) -> Reco
         raise DataError(f"update needs the earlier rows too, and this fit lacks them. {cure}.")
     if settings.pop("calibration_rows", None):
         notify("An update changes the fit that was calibrated. Call calibrate on it again.")
-    check_order(data, y)
+    y = paired(data, y)
     data = record.schema.read(data, y is None)
     schema = _extended(record.schema, data, given)
     new = split_tallies(scored_rows(schema, layout, data, y, given))

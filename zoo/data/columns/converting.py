@@ -6,6 +6,7 @@ import pandas as pd
 from zoo.data.messages import cell
 from zoo.data.reading.cells import STYLE, present
 from zoo.data.reading.dates import spelled_out, to_dates
+from zoo.data.reading.durations import to_durations
 from zoo.data.reading.numerals import choose, readings, usual_mark
 from zoo.data.spelling import Label, label
 from zoo.errors import DataError, notify
@@ -66,6 +67,8 @@ def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
         spelled = texts.map(lambda text: truth.get(text.lower(), text))
         mark = style.get("decimal", usual_mark(texts))
         parsed = pd.Series(choose(spelled, readings(spelled), mark))
+        if parsed.hasnans and (spans := to_durations(texts)).count() > parsed.count():
+            parsed = spans
     else:
         spelled = texts.map({text: spelled_out(text) for text in texts.unique()})
         parsed = to_dates(spelled, style.get("dayfirst"))
@@ -78,7 +81,7 @@ def convert(series: pd.Series, kind: str, lenient: bool) -> pd.Series:
                 "makes labels of the column."
             )
         notify(f"{found}. Such cells ({stray.sum()}) are treated as gaps.")
-    if kind == "number":
+    if parsed.dtype.kind == "f":
         parsed = parsed.mask(parsed.isin(style.get("codes", [])))
     spread = parsed.set_axis(rows).reindex(range(len(series)))
     return pd.Series(spread.array, series.index, name=series.name)

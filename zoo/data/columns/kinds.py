@@ -10,6 +10,7 @@ from zoo.data.columns.converting import convert, counts, floats, natural
 from zoo.data.messages import listing
 from zoo.data.reading.cells import STYLE, present
 from zoo.data.reading.dates import is_date, spelled_out, to_dates
+from zoo.data.reading.durations import to_durations
 from zoo.data.reading.numerals import is_code, readings
 from zoo.data.spelling import Label, meaning
 from zoo.errors import notify
@@ -63,6 +64,10 @@ def _kind(series: pd.Series, outcome: bool) -> Kind:
     if fits.all():
         coded = outcome and len(distinct) <= FEW and (values == np.rint(values)).all()
         return "category" if coded else "number"
+    if (timed := to_durations(distinct).notna().to_numpy()).sum() > fits.sum():
+        fits = timed
+        if fits.all():
+            return "category" if outcome and len(distinct) <= FEW else "number"
     if (dated := np.array([is_date(text) for text in distinct])).sum() > fits.sum():
         kind, fits = "date", dated
         if fits.all() and to_dates(distinct).notna().all():

@@ -4,9 +4,11 @@ import csv
 import io
 import re
 from collections import Counter
+from datetime import time, timedelta
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
+from zipfile import ZipFile
 
 from zoo.data.messages import listing
 from zoo.data.spelling import escape
@@ -15,6 +17,7 @@ from zoo.errors import DataError, notify
 Grid = dict[int, list[str]]
 UNCALCULATED = "#FORMULA!"
 """Stands for a formula whose value the workbook does not store."""
+_ZEROS = (0, time(), timedelta())  # as a number, a date and a duration
 
 
 def _regularity(text: str, sep: str) -> float:
@@ -64,6 +67,13 @@ def _text(cell: Any) -> str:
     return escape(cell.value) if marked else str(cell.value)
 
 
+def _awaits_calculation(file: IO[bytes]) -> bool:
+    """XlsxWriter stores 0 for a formula, and says so only by this flag, which openpyxl assumes."""
+    with ZipFile(file) as parts:
+        books = (parts.read(name) for name in parts.namelist() if name.endswith("workbook.xml"))
+        return any(re.search(rb'fullCalcOnLoad="(1|true)"', book) for book in books)
+
+
 def sheet_grid(path: Path, sheet: str | None) -> Grid:
     """The rows of one worksheet: by default the first that holds anything."""
     import openpyxl
@@ -80,10 +90,11 @@ def sheet_grid(path: Path, sheet: str | None) -> Grid:
         if sheet is None and len(used) > 1:
             notify(f"Read the first of the sheets {listing(used)}. Choose another with sheet=.")
         rows, valueless = [], []
+        placeholders = (None, *_ZEROS) if _awaits_calculation(file) else (None,)
         for row in book[sheet or used[0]].iter_rows():
             rows.append([_text(cell) for cell in row])
             # A formula that came to "" has the type "str".
-            empty = (cell for cell in row if cell.value is None and cell is not EMPTY_CELL)
+            empty = (cell for cell in row if cell.value in placeholders and cell is not EMPTY_CELL)
             valueless += [(cell.row, cell.column) for cell in empty if cell.data_type != "str"]
         if valueless:  # openpyxl gives a workbook's values or its formulas, never both.
             page = openpyxl.load_workbook(file, read_only=True)[sheet or used[0]]

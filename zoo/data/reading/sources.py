@@ -105,6 +105,11 @@ def is_frame(data: Any) -> bool:
     return isinstance(data, pd.DataFrame) or _library(data) == "polars"
 
 
+def is_table(data: Any) -> bool:
+    """Whether its columns may have names."""
+    return is_frame(data) or isinstance(data, Mapping | str | os.PathLike)
+
+
 def is_numeric(data: Any) -> bool:
     return isinstance(data, np.ndarray) and data.dtype.kind in "biuf"
 
