@@ -12,6 +12,7 @@ import zoo
 from tests.results.make_fixtures import FOLDER, VARIANTS, answers
 from zoo.models import RECIPES
 from zoo.runtime import archive
+from zoo.training.member import MemberSpec
 
 seeded = settings(derandomize=True, max_examples=40, deadline=None, database=None)
 VALUES = [None, True, -1, 0, 7, 99_999, 10**12, 1e300, float("nan"), "", "x", [], {}]
@@ -31,6 +32,25 @@ def test_a_fit_saved_earlier_gives_the_answers_that_it_gave_then(model):
     found = answers(zoo.load(FOLDER / f"{model}.zoo"), expected["rows"], expected.get("y"))
     for name, values in expected["answers"].items():
         np.testing.assert_allclose(found[name], values, rtol=2e-3, atol=2e-3, err_msg=name)
+
+
+@pytest.mark.parametrize(
+    ("model", "option"),
+    [
+        *((model, {"hidden": [1] * 90_000}) for model in ("bnn", "nuts", "vae")),
+        *((model, {"layers": 90_000}) for model in ("deep-gp", "gplvm", "recurrent-gp")),
+        ("vae", {"latent": [1] * 90_000}),
+        ("vae", {"flow": 90_000}),
+        ("deep-gp", {"kernel": ["rbf"] * 90_000}),
+    ],
+)
+def test_very_many_tiny_layers_are_refused_before_any_is_built(path, model, option, monkeypatch):
+    stored, tensors = archive.unpack("saved fit", (FOLDER / f"{model}.zoo").read_bytes(), model)
+    stored["options"] |= option
+    path.write_bytes(archive.pack("saved fit", stored, tensors))
+    monkeypatch.setattr(MemberSpec, "build", None)
+    with pytest.raises(zoo.DataError, match="declares sizes"):
+        zoo.load(path)
 
 
 def places(value, path=()):

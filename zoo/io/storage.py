@@ -29,6 +29,8 @@ from zoo.training.member import MemberSpec
 
 # A size such as an image's height need not show in the number of weights.
 _SPARE_SIZE, _SPARE_VALUES = 100_000, 1 << 26
+# Nor need a layer have tensors of its own, where a guide keeps all weights in one vector.
+_SPARE_LAYERS = 100
 _FAMILIES = {name: entry.family for name, entry in CATALOGUE.items()} | {"nuts": Draws}
 _MODELS = {kind: name for name, kind in RECIPES.items()}
 _NAMES = {family: name for name, family in _FAMILIES.items()}
@@ -135,12 +137,21 @@ def _largest(stored: Any) -> int:
     return abs(stored) if isinstance(stored, int) else 0
 
 
+def _depth(options: dict[str, Any]) -> int:
+    """The most parts that any option asks for. Each takes time to build, however small it is."""
+    listed = (options.get(name) for name in ("hidden", "latent", "kernel"))
+    counted = _largest((options.get("layers"), options.get("flow")))
+    return max([counted, *(len(own) for own in listed if isinstance(own, tuple))])
+
+
 def _allowance(stored: dict[str, Any], tensors: dict[str, Tensor], own: int) -> Allowance:
     """What building one member may allocate, in proportion to what the file really holds."""
-    held = own + sum(tensor.numel() for tensor in under("member0/", tensors).values())
+    first = under("member0/", tensors).values()
+    held = own + sum(tensor.numel() for tensor in first)
     refusal = "it declares sizes far beyond the values that it holds"
     sizes = [stored["options"], stored["guide_options"], stored["layout"] | {"rows": 0}]
-    if _largest(sizes) > held + _SPARE_SIZE:
+    too_deep = _depth(stored["options"]) > len(first) + _SPARE_LAYERS
+    if too_deep or _largest(sizes) > held + _SPARE_SIZE:
         raise ValueError(refusal)
     return Allowance(32 * held + _SPARE_VALUES, ValueError(refusal))
 
