@@ -1,5 +1,3 @@
-"""Runs under ArviZ 0.23 and 1.x, so it needs neither torch nor the rest of the package."""
-
 import os
 import subprocess
 import sys
@@ -11,6 +9,7 @@ from scipy.stats import multivariate_normal, norm
 from zoo.diagnostics import chains, checks
 from zoo.diagnostics.arviz import _arviz, container, psis_loo
 
+pytestmark = pytest.mark.core
 NOISE = 0.5
 
 
@@ -90,6 +89,9 @@ def test_tied_draws():
     elpd, _, k = psis_loo(tied)
     assert elpd == pytest.approx(-1 - np.log((np.e + np.e**2) / 2))
     assert k.tolist() == [0, np.inf]
+    stuck = {"posterior": {"w": tied[:, 1]}, "log_likelihood": {"y": tied}}
+    (exported,) = container(stuck, {}, {})["log_likelihood"]["y"].values
+    assert len(np.unique(exported[:, 0])) == 200 and np.abs(exported - tied).max() < 1e-9
     assert checks.loo(tied[:, :1]).passed is None
     assert checks.loo(np.array([[0.0], [-np.inf]])).passed is None
 

@@ -8,7 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import logsumexp
 
+from zoo.errors import notify
+
 WITHOUT_DRAWS = ("observed_data", "constant_data")
+_FEWEST_LOO_DRAWS = 25  # A fifth of them make the tail, which needs five.
 
 
 @cache
@@ -29,15 +32,17 @@ def container(
     dims: Mapping[str, list[str]],
     coords: Mapping[str, Sequence[Any]],
     chains: int = 1,
+    no_loo: str | None = None,
 ) -> Any:
     """An `InferenceData` (0.23) or a `DataTree` (1.x). Empty groups are left out.
 
     Outside `observed_data` and `constant_data`, arrays have a leading axis of draws, one chain
     after another. The prior has one chain. `dims` names a variable's other axes, and `coords`
-    labels them.
+    labels them. `no_loo` is the reason, if there is one, why LOO would mislead on these draws.
     """
 
     def shaped(group: str, values: np.ndarray) -> np.ndarray:
+        values = _untied(values) if group == "log_likelihood" else values
         count = 1 if group.startswith("prior") else chains
         return values if group in WITHOUT_DRAWS else values.reshape(count, -1, *values.shape[1:])
 
@@ -47,9 +52,27 @@ def container(
         if variables
     }
     labels = {"dims": dict(dims), "coords": {dim: list(each) for dim, each in coords.items()}}
-    if _legacy():
-        return _arviz().from_dict(**chained, **labels)
-    return _arviz().from_dict(chained, **labels)
+    az = _arviz()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*chains.*draws")  # It suspects swapped axes.
+        data = az.from_dict(**chained, **labels) if _legacy() else az.from_dict(chained, **labels)
+    for scores in list(groups.get("log_likelihood", {}).values())[:1]:
+        few = f"it needs at least {_FEWEST_LOO_DRAWS} draws" * (len(scores) < _FEWEST_LOO_DRAWS)
+        if why := no_loo or few:
+            data["log_likelihood"].attrs["loo"] = said = (
+                f"LOO does not apply to this export: {why}."
+            )
+            notify(f"{said} Compare fits on held-out rows, with evaluate or zoo.compare.")
+    return data
+
+
+def _untied(scores: np.ndarray) -> np.ndarray:
+    """1.x raises where a row's lowest scores are equal, as under a point or a chain that stuck.
+
+    Draws move apart by under a hundredth of single precision's rounding error.
+    """
+    ramp = np.linspace(0, 1e-10, len(scores)).reshape(-1, *[1] * (scores.ndim - 1))
+    return scores + ramp * np.maximum(np.abs(np.nan_to_num(scores, neginf=0)), 1)
 
 
 def psis_loo(log_likelihood: np.ndarray) -> tuple[float, float, np.ndarray]:

@@ -55,20 +55,23 @@ def _no_density(first: Member) -> dict[str, object]:
     }
 
 
-def leave_one_out(record: Record) -> Check:
-    """PSIS-LOO, which is silently wrong unless the draws approximate the untempered posterior."""
+def no_loo(record: Record) -> str | None:
+    """PSIS-LOO is silently wrong unless the draws approximate the untempered posterior."""
     settings, first, sampled = record.settings, record.members[0], chain_draws(record.members)
-    obstacles = _no_density(first) | {
-        "kl_weight is not 1": settings["kl_weight"] != 1,
+    obstacles = {
+        "kl_weight is not 1, so the posterior is tempered": settings["kl_weight"] != 1,
         "several members are mixed": len(record.members) > 1 and not sampled,
         "rows have weights, groups or times": {"sample_weight", "group", "time"}
         & {*record.spec.layout.roles},
         "the noise was recalibrated": settings["recalibrated"],
-        "the fit was saved without its training data": record.data is None,
     }
-    if why := _first(obstacles):
-        return inapplicable("loo", why)
-    assert record.data is not None
+    return _first(_no_density(first) | obstacles)
+
+
+def leave_one_out(record: Record) -> Check:
+    first, sampled = record.members[0], chain_draws(record.members)
+    if (why := no_loo(record)) or record.data is None:
+        return inapplicable("loo", why or "the fit was saved without its training data")
     rows = spread_out(record.data)
     draws = sampled or (1000 if first.model.vectorised else 200)
     posterior = PosteriorPredictive(record.members, draws)

@@ -44,6 +44,7 @@ def export(
     outcomes: Codec,
     rows: Batch,
     seed: int | None,
+    no_loo: str | None,
     prior: PosteriorPredictive | None = None,
 ) -> Any:
     """The modelled values are `y`, in the user's units, with classes as their codes.
@@ -69,6 +70,8 @@ def export(
         result = in_user_units(outcomes, values.cpu().numpy())
         if (per := exposures(posterior.layout, rows)) is not None:
             result = result * per
+        if all(posterior.layout.classes) and isinstance(outcomes, Table) and not y.isnan().any():
+            result = result.astype(np.int64)
         return {"y": result[..., 0] if single else result}
 
     # One name cannot have two sets of dimensions, so a joint score gets its own.
@@ -92,7 +95,7 @@ def export(
         coords[axis] = outcomes.names if isinstance(outcomes, Table) else range(y.shape[1])
     if posterior.draws == chain_draws(members):
         _add_sampler(groups, members)
-    return container(groups, dims, coords, len(members) if chain_draws(members) else 1)
+    return container(groups, dims, coords, len(members) if chain_draws(members) else 1, no_loo)
 
 
 def _add_sampler(groups: dict[str, dict[str, np.ndarray]], members: Sequence[Member]) -> None:

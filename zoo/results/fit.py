@@ -19,7 +19,7 @@ from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.preparation.datasets import sample_of
 from zoo.preparation.encoding import scored_rows
-from zoo.results import diagnosing, exporting, reporting
+from zoo.results import approximation, diagnosing, exporting, reporting
 from zoo.runtime import archive
 from zoo.runtime.files import replacing
 from zoo.runtime.placement import OnCpu
@@ -144,7 +144,8 @@ class Fit(OnCpu):
             notify(f"The data was streamed, so the export draws on {len(rows):,} sampled rows.")
         count = exporting.draw_count(self._record.members, draws)
         posterior = PosteriorPredictive(self._record.members, count, seed, samples=16)
-        return exporting.export(posterior, self.schema.outcomes, rows, seed)
+        no_loo = approximation.no_loo(self._record)
+        return exporting.export(posterior, self.schema.outcomes, rows, seed, no_loo)
 
     def report(self, path: str | os.PathLike[str], data: Any = None, y: Any = None) -> None:
         """Write one self-contained HTML page: the verdict, then plots, scores and settings.

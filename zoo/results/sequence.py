@@ -220,9 +220,8 @@ class SequenceFit(Fit):
         windows, values = self._scored(data, y)
         simulation = self._simulation(windows, draws or 100, seed)
         prior = Simulation([Untrained(self._record.members[0])], windows, 25, seed)
-        return exporting.export(
-            simulation, self._outcomes, Batch(simulation.steps, values), seed, prior
-        )
+        steps, no_loo = Batch(simulation.steps, values), "steps are not independent"
+        return exporting.export(simulation, self._outcomes, steps, seed, no_loo, prior)
 
     def plot(self, data: Any = None, y: Any = None) -> "Figure":
         """Simulations against `data` or the training sequences, or the loss if there is neither."""

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from guides.catalogue import CATALOGUE
 from zoo.diagnostics.arviz import container
 from zoo.programs.arguments import Arguments
 from zoo.programs.posterior import Posterior
@@ -31,7 +32,16 @@ def export(
     if "diverging" in fitted.history:
         groups["sample_stats"] = {"diverging": fitted.history["diverging"][which.numpy()]}
     named = {k: [own or f"{k}_dim_{at}" for at, own in enumerate(v)] for k, v in dims.items()}
-    return container(groups, named, fitted.coords, fitted.chains)
+    return container(groups, named, fitted.coords, fitted.chains, _no_loo(fitted.settings))
+
+
+def _no_loo(settings: dict[str, Any]) -> str | None:
+    if settings["kl_weight"] != 1:
+        return "kl_weight is not 1, so the posterior is tempered"
+    if settings["guide"] != "nuts" and settings["members"] > 1:
+        return "several members are mixed"
+    entry = CATALOGUE.get(settings["guide"])
+    return "the guide has no density" if entry and not entry.has_density else None
 
 
 def _thinned(fitted: Posterior, count: int) -> Tensor:
@@ -48,16 +58,18 @@ def _outcomes(replay: Replay, which: Tensor, together: str, dims: Any) -> dict[s
     name, kept = together if others else first, replay.counted
     dims[name] = replay.dims if kept.all() else []
 
-    def shown(values: Tensor) -> np.ndarray:
-        return (values if kept.all() else values[:, kept]).double().numpy()
+    def shown(values: Tensor, whole: bool = False) -> np.ndarray:
+        values = values if kept.all() else values[:, kept]
+        return (values.long() if whole and (values % 1 == 0).all() else values.double()).numpy()
 
-    groups = {"posterior_predictive": {name: shown(replay.sample(which))}}
+    discrete = all(replay.sites[own]["fn"].support.is_discrete for own in replay.outcomes)
+    groups = {"posterior_predictive": {name: shown(replay.sample(which), discrete)}}
     if not replay.sites[first]["is_observed"]:
         return groups
     # One name cannot have two sets of dimensions.
     cells = name if kept.dim() == replay.observed.dim() else f"{name}_row"
     dims[cells] = dims[name][: kept.dim()]
     return groups | {
-        "observed_data": {name: shown(replay.observed[None])[0]},
+        "observed_data": {name: shown(replay.observed[None], discrete)[0]},
         "log_likelihood": {cells: shown(replay.log_likelihood(which))},
     }
