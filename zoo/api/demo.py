@@ -20,14 +20,14 @@ def run(folder: Path, *, steps: int | None = None) -> None:
     patients = datasets.diabetes()
     unseen = patients.sample(100, random_state=0)
     seen = patients.drop(unseen.index)
-    bnn = fit(BNN(), "auto", seen, target="progression", steps=steps)
+    bnn = fit(BNN(), "mean-field", seen, target="progression", steps=steps)
     print(bnn.diagnose())
     scores = ", ".join(f"{name} {value:.3g}" for name, value in bnn.evaluate(unseen).items())
     print(f"On {len(unseen)} other patients: {scores}")
     _save(bnn.plot(unseen), folder / "predictions.png")
 
     print("\nA VAE learns to write digits, from 1,797 images.", flush=True)
-    vae = fit(VAE(latent=4), "map", datasets.digits()[0], steps=steps, compile=False)
+    vae = fit(VAE(latent=4), "map", datasets.digits()[0], steps=steps or 2000, compile=False)
     print(vae.diagnose())
     _save(vae.plot(), folder / "digits.png")
 
