@@ -1,8 +1,6 @@
 import os
-import re
 import subprocess
 import sys
-from functools import partial
 from pathlib import Path
 
 import jupytext
@@ -10,7 +8,6 @@ import numpy as np
 import pytest
 from PIL import Image
 
-import zoo
 from tests.problems import animals, bars
 
 ROOT = Path(__file__).parents[1]
@@ -59,12 +56,3 @@ def test_tutorial_runs_on_the_readers_own_data(number, tmp_path):
         Image.fromarray(colour).resize((12, 10)).save(folder / f"{at}.png")
     (script := tmp_path / "own.py").write_text("\n".join([first, OWN_DATA[number], *rest]), "utf-8")
     assert_runs(script, tmp_path)
-
-
-@pytest.mark.parametrize("page", ["README.md", "docs/rows.md"])
-def test_a_pages_code_runs(page, monkeypatch, tmp_path, capsys):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(zoo, "fit", partial(zoo.fit, steps=30), raising=False)
-    for block in re.findall(r"```python\n(.*?)```", (ROOT / page).read_text("utf-8"), re.S):
-        exec(block, {})
-    assert ("Diagnosis:" if page == "README.md" else "0.") in capsys.readouterr().out

@@ -153,6 +153,7 @@ class Regressor(RegressorMixin, _Estimator):
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on an array or a frame, with one column of `y` for each outcome."""
         return self._train(X, self._outcomes(y, float), "number", sample_weight)
 
     def predict(self, X: Any, return_std: bool = False) -> Any:
@@ -165,6 +166,7 @@ class Classifier(ClassifierMixin, _Estimator):
     """Predicts a class, with `zoo.BNN()` unless given another recipe. See `Regressor`."""
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train on an array or a frame, with a label for each row."""
         labels = column_or_1d(self._outcomes(y, None), warn=True)
         check_classification_targets(labels)
         classes, codes = np.unique(labels, return_inverse=True)
@@ -180,5 +182,6 @@ class Classifier(ClassifierMixin, _Estimator):
         return probs
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's likeliest class."""
         likeliest = self.predict_proba(X).argmax(1)
         return self.classes_[likeliest]

@@ -83,6 +83,7 @@ class Prediction(OnCpu):
 
     @property
     def mean(self) -> np.ndarray:
+        """The mean of the posterior predictive distribution."""
         return self._numbers(self._moments[0])
 
     @property
@@ -97,6 +98,7 @@ class Prediction(OnCpu):
 
     @property
     def std(self) -> np.ndarray:
+        """The standard deviation of the outcome: the epistemic and aleatoric parts together."""
         return np.hypot(self.epistemic_std, self.aleatoric_std)
 
     def interval(self, level: float = 0.9) -> tuple[np.ndarray, np.ndarray]:
@@ -210,14 +212,17 @@ class Prediction(OnCpu):
 
     @property
     def probs(self) -> Any:
+        """(rows, classes): the probability of each of `classes`."""
         return _only([summary[:, :-1] for summary in self._by_class])
 
     @property
     def labels(self) -> np.ndarray:
+        """Each row's likeliest class."""
         return self._class_field("label")
 
     @property
     def entropy(self) -> np.ndarray:
+        """The entropy of each row's `probs`, in nats."""
         return self._class_field("entropy")
 
     @property
