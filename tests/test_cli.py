@@ -72,6 +72,7 @@ def test_list_names_every_choice():
     assert {"bnn", "vae", *guides.names()} <= first_words
 
 
+@pytest.mark.slow
 def test_fit_passes_its_options_on_and_keeps_stdout_clean(files):
     result = run(
         "fit german.csv --sep ';' --decimal , --target y --type shop=category --guide dropout "
@@ -151,6 +152,7 @@ def test_impute_numbers_the_copies_of_an_array(files):
     assert list(copies) == ["draw", "x0", "x1"] and copies.draw.tolist() == [1, 1, 1, 2, 2, 2]
 
 
+@pytest.mark.slow
 def test_compare_keeps_the_digits_of_small_units_and_gives_a_notice_once(files):
     table = pd.read_csv("sales.csv").drop(columns="shop").assign(y=lambda t: t.y * 1e-8, same=1)
     table.to_csv("small.csv", index=False, sep=";")
@@ -160,6 +162,7 @@ def test_compare_keeps_the_digits_of_small_units_and_gives_a_notice_once(files):
     assert result.stderr.count("'same' (constant)") == 1
 
 
+@pytest.mark.slow
 def test_simulate_gives_the_library_s_answer(files):
     table = pd.read_csv("sales.csv")[["x", "y"]][:40].assign(day="01/02/2024")
     table.to_csv("run.csv", index=False)
@@ -233,6 +236,7 @@ def test_bad_input_is_one_line_and_harms_no_file(files, line, cause):
     assert result.stdout == "" and contents() == before
 
 
+@pytest.mark.slow
 def test_demo_writes_its_pictures(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     assert run("demo --steps 5").stdout.count("Diagnosis:") == 2

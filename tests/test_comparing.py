@@ -17,6 +17,7 @@ compare = partial(zoo.compare, progress=False, compile=False, members=1, validat
 LINEAR = zoo.BNN(hidden=())
 
 
+@pytest.mark.slow
 def test_pairs_are_ranked_on_the_same_rows_and_a_failure_stops_nothing():
     x, y = line(60)
     pairs = {

@@ -7,6 +7,8 @@ from scipy import stats
 import zoo
 from tests.problems import fit
 
+pytestmark = pytest.mark.slow
+
 NOISE, SCALE, ROWS = 0.7, 1.5, 60
 EXACT = {"standardize": False, "kl_weight": 1, "members": 1, "validation": 0, "batch_size": 20}
 

@@ -24,6 +24,7 @@ from zoo.runtime.isolation import isolated
 X, Y = curved(60)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", autoguide.AutoNormal, autoguide.AutoIAFNormal])
 def test_fits_share_nothing_with_each_other_or_the_user(guide):
     pyro.param("mine", torch.tensor(3.0))
@@ -44,6 +45,7 @@ def test_the_ratios_of_k_hat_come_from_a_few_runs_of_the_model(monkeypatch):
     assert len(result._record.summary["log_ratios"]) == 4000 and len(runs) < 50
 
 
+@pytest.mark.slow
 def test_threads_give_the_answers_of_one_thread():
     def answer(seed):
         return brief(zoo.BNN(hidden=(4,)), "dropout", X, Y, seed=seed, steps=10).predict(X).std
@@ -78,6 +80,7 @@ def test_a_child_forked_while_another_thread_predicts_can_predict(monkeypatch):
     assert status == 0
 
 
+@pytest.mark.slow
 def test_threads_may_ask_the_same_fits_while_another_trains():
     own = zoo.BNN(network=torch.nn.Sequential(torch.nn.Linear(2, 4), torch.nn.Linear(4, 1)))
     bnn, vae = brief(own, "auto", X, Y, steps=3), brief(zoo.VAE(hidden=(4,)), "auto", X, steps=3)
@@ -112,6 +115,7 @@ def test_a_guide_too_large_for_memory_is_refused_naming_those_that_fit():
         brief(zoo.BNN(hidden=(315, 315)), "full-rank", X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", "map"])
 def test_a_diverging_loss_is_an_error(guide):
     with pytest.raises(zoo.TrainingError, match=r"diverged.*Lower `lr`"):
@@ -158,6 +162,7 @@ def test_bad_input_is_named(call, message):
         call()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [10, 200])
 def test_the_caller_s_precision_and_inference_mode_change_nothing(steps):
     def answers():

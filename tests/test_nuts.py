@@ -30,6 +30,7 @@ def sampled(problem):
     return fit(LINEAR, "nuts", *problem, standardize=False, steps=250)
 
 
+@pytest.mark.slow
 def test_nuts_recovers_bayesian_linear_regression(problem, sampled):
     mean, covariance = exact(*problem)
     draws = np.column_stack([each.ravel() for each in sampled.posterior(500).values()])
@@ -79,6 +80,7 @@ def test_the_potential_has_the_exact_slope(problem, sampled, path):
         np.testing.assert_allclose(slope, np.linalg.solve(covariance, point - mean), rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_chains_that_agree_only_at_the_rows_have_not_mixed():
     x = np.tile([[-1.0], [1.0]], (10, 1))
     recipe = zoo.BNN(hidden=(1,), noise=1)
@@ -91,6 +93,7 @@ def test_chains_that_agree_only_at_the_rows_have_not_mixed():
     assert mixed(record.members, record.data).passed is False
 
 
+@pytest.mark.slow
 def test_the_noise_is_sampled_too():
     x, y = line(200, noise=0.3)
     result = fit(zoo.BNN(hidden=()), "nuts", x, y, steps=100, members=1)
@@ -100,6 +103,7 @@ def test_the_noise_is_sampled_too():
     assert draws.std().item() == pytest.approx((2 * 200) ** -0.5, rel=0.35)
 
 
+@pytest.mark.slow
 def test_a_short_run_on_classes_predicts_and_is_flagged():
     table = animals(40)
     with pytest.warns(zoo.Notice, match="ignores 'lr'"):

@@ -20,6 +20,7 @@ def test_the_conventions_of_scikit_learn(estimator, check):
     check(estimator)
 
 
+@pytest.mark.slow
 def test_the_spread_is_the_noise_and_zeros_and_ones_are_numbers():
     x, y = line()
     mean, std = Regressor(**LINEAR | {"steps": 150}).fit(x, y).predict([[1.0]], return_std=True)
@@ -36,6 +37,7 @@ def test_a_frame_keeps_its_labels_and_gaps():
     assert (estimator.predict_proba(table)[heavy == "yes", 1] > 0.5).mean() > 0.85
 
 
+@pytest.mark.slow
 def test_a_pipeline_may_hand_over_a_sparse_matrix():
     codes = np.arange(60)[:, None] % 3
     pipeline = make_pipeline(OneHotEncoder(), Regressor(**LINEAR | {"steps": 150}))

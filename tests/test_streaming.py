@@ -104,6 +104,7 @@ def test_a_pass_holds_each_training_row_once_and_mixes_a_sorted_file(described, 
     assert not torch.equal(*passes) and feed.counts == [3900, 3900]
 
 
+@pytest.mark.slow
 def test_a_streamed_fit_has_the_exact_posterior_of_all_its_rows(tmp_path):
     rng = np.random.default_rng(0)
     x = np.sort(rng.normal(size=ROWS))
@@ -118,6 +119,7 @@ def test_a_streamed_fit_has_the_exact_posterior_of_all_its_rows(tmp_path):
     assert slope.mean() == pytest.approx(np.polyfit(x, y, 1)[0], abs=0.015)
 
 
+@pytest.mark.slow
 def test_a_stream_resumes_exactly(tmp_path, monkeypatch):
     x, y = curved(ROWS)
     call = zoo.BNN(hidden=(4,), likelihood="normal"), "map", mapped(x, tmp_path), y

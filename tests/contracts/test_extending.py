@@ -132,6 +132,7 @@ def test_the_manual_s_model_is_this_one():
     assert inspect.getsource(ShrinkageModel) in page and inspect.getsource(Shrinkage) in page
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", "laplace-approximation", LaplaceGuide])
 def test_a_new_model_and_a_new_guide(guide, tmp_path):
     (x, y), (x_new, y_new) = line(), line(500, seed=1)
@@ -145,6 +146,7 @@ def test_a_new_model_and_a_new_guide(guide, tmp_path):
     assert loaded.predict(x).to_frame().equals(result.predict(x).to_frame())
 
 
+@pytest.mark.slow
 def test_a_new_model_with_latents(tmp_path):
     table = animals()[["length", "width"]]
     result = fit(Factor(), "mean-field", table, steps=700, lr=0.05, validation=0)
@@ -156,6 +158,7 @@ def test_a_new_model_with_latents(tmp_path):
     assert reloaded(result, tmp_path).generate(1000, seed=0).equals(drawn)
 
 
+@pytest.mark.slow
 def test_a_new_likelihood(tmp_path):
     rng = np.random.default_rng(0)
     x = rng.uniform(-1, 1, 1500)
@@ -172,6 +175,7 @@ def test_a_new_likelihood(tmp_path):
         brief(zoo.BNN(likelihood=Exponential), "auto", x, y - 1)
 
 
+@pytest.mark.slow
 def test_a_subclassed_recipe_comes_back_as_itself_or_says_why_not(tmp_path):
     result = brief(Wide(factor=5), "map", *line(), steps=2)
     for twin in (reloaded(result, tmp_path), pickle.loads(pickle.dumps(result))):

@@ -95,6 +95,7 @@ def test_the_objective_and_its_gradient_are_stock_pyro_s(name, guide):
     assert_equal_under_one_seed(result, *losses(result, stock_elbo(name, guide), guides.per_row))
 
 
+@pytest.mark.slow
 @each_model
 def test_noise_per_row_and_closed_form_kls_change_no_expectation(name):
     # The closed form for dropout leaves out a constant.
@@ -166,6 +167,7 @@ def ask(result, draws):
     )
 
 
+@pytest.mark.slow
 @each_model
 def test_predictions_are_those_of_stock_predictive(name):
     result, count = fitted(name), 300
@@ -190,6 +192,7 @@ def shifted(usual, x, y):
         return usual(x, y)
 
 
+@pytest.mark.slow
 @each_model
 def test_an_edited_forward_loses_its_shortcuts_and_keeps_its_meaning(name):
     quick = fitted(name)
@@ -203,6 +206,7 @@ def test_an_edited_forward_loses_its_shortcuts_and_keeps_its_meaning(name):
     np.testing.assert_allclose(theirs.std, ours.std, rtol=0.15)
 
 
+@pytest.mark.slow
 def test_every_shortcut_in_the_contract_is_declared_by_some_model():
     for shortcut in ("outputs", "moments", "importance_bound", "simulate"):
         assert shortcut in Model.__annotations__
@@ -216,6 +220,7 @@ def test_a_hook_or_a_patch_loses_the_shortcut_too():
     assert fitted("bnn").model.outputs and not (hooked.outputs or patched.outputs)
 
 
+@pytest.mark.slow
 def test_an_edited_decoder_is_what_generates_imputes_and_scores():
     quick = brief(CASES["vae"], "map", TABLE, steps=5, standardize=False)
     quick.model.encoder.layers[-1].weight.data.zero_()  # so that shifted rows get the same draws

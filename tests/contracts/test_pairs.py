@@ -25,6 +25,7 @@ def exports_and_reloads(result, rows, path):
     return zoo.load(path)
 
 
+@pytest.mark.slow
 @both_priors
 def test_bnn(guide, prior, tmp_path):
     (x, y), (x_new, y_new) = curved(), curved(seed=1)

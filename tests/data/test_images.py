@@ -4,6 +4,8 @@ import pytest
 from zoo.data import prepare
 from zoo.errors import DataError, Notice
 
+pytestmark = pytest.mark.core
+
 
 def fitted(images):
     return prepare(images, latent=True)[0].outcomes

@@ -12,6 +12,8 @@ import torch
 from zoo.data import prepare
 from zoo.errors import DataError, Notice
 
+pytestmark = pytest.mark.core
+
 X = np.arange(30.0)
 Y = np.sin(X)
 

@@ -12,6 +12,8 @@ from zoo.data import prepare, read
 from zoo.data.streaming import chunks
 from zoo.errors import DataError, Notice
 
+pytestmark = pytest.mark.core
+
 CLEAN = "when,kind,size,mass\n2024-01-02,é,1.25,1200\n2024-03-15,None,2.5,34000\n2024-03-16,é,,5\n"
 
 

@@ -30,6 +30,7 @@ def rules_of(table, **options):
     return brief(zoo.VAE(**options), "map", table, steps=1).settings["rules"]
 
 
+@pytest.mark.slow
 def test_each_kind_of_rule_is_listed(learned):
     wanted = {"end ≥ start", "total = fare + tip", "town determines country", "tip ≥ 0"}
     assert wanted | {"fare moves in steps of 0.5"} <= {*learned.settings["rules"]}
@@ -42,6 +43,7 @@ def test_independent_columns_have_no_rules(seed):
     assert rules_of(table.assign(a=rng.choice([*"abc"], 40), b=rng.choice([*"de"], 40))) == ()
 
 
+@pytest.mark.slow
 def test_one_exception_or_too_few_rows_make_no_rule():
     table = RIDES.copy()
     table.loc[0, ["end", "total"]] = table["start"][0] - pd.Timedelta(1, "s"), 1.0
@@ -69,12 +71,14 @@ def test_dates_keep_their_hours_days_and_durations_and_heaps_survive(learned):
     assert (drawn["tip"] == 0).mean() == pytest.approx((RIDES["tip"] == 0).mean(), abs=0.08)
 
 
+@pytest.mark.slow
 def test_rules_can_be_turned_off():
     result = brief(zoo.VAE(rules=False), "map", RIDES)
     assert result.settings["rules"] == ()
     assert {"order", "sum", "label"} <= {*broken(result.generate(300, seed=0))}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("draws", [None, 1])
 def test_imputed_rows_keep_the_rules_and_the_known_cells(learned, draws):
     truth = rides(80, seed=1)
@@ -96,6 +100,7 @@ def test_given_cells_come_back_in_rows_that_keep_the_rules(learned, given):
     assert all((drawn[name] == value).all() for name, value in given.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("given", "rule"),
     [
@@ -111,6 +116,7 @@ def test_given_cells_that_break_a_rule_are_refused_by_name(learned, given, rule)
         learned.generate(3, given)
 
 
+@pytest.mark.slow
 def test_the_latent_space_and_the_export_speak_of_the_users_columns(learned):
     assert not broken(learned.interpolate(RIDES[:1], RIDES[1:2], 5))
     assert list(learned.decode(learned.encode(RIDES[:3]))) == list(RIDES)
@@ -118,6 +124,7 @@ def test_the_latent_space_and_the_export_speak_of_the_users_columns(learned):
     assert list(learned.to_arviz(RIDES[:5], draws=2).observed_data["column"]) == list(RIDES)
 
 
+@pytest.mark.slow
 def test_gaps_fall_where_and_as_often_as_in_the_data():
     rng = np.random.default_rng(0)
     table = animals(600)
@@ -132,6 +139,7 @@ def test_gaps_fall_where_and_as_often_as_in_the_data():
     assert result.generate(20, {"length": 8.0}, gaps=True, seed=0)["length"].eq(8).all()
 
 
+@pytest.mark.slow
 def test_given_whole_numbers_beyond_a_floats_precision_come_back_exactly():
     ticks = 2**60 + 2 * np.random.default_rng(0).integers(10**15, size=60) + 1
     table = animals(60).assign(ticks=ticks)

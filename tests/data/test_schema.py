@@ -32,6 +32,7 @@ def through_json(schema):
     return Schema.from_dict(json.loads(json.dumps(schema.to_dict(), allow_nan=False)))
 
 
+@pytest.mark.slow
 @given(tables())
 @settings(derandomize=True, max_examples=100, deadline=None, database=None)
 def test_a_table_and_its_schema_round_trip(drawn):

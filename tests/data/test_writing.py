@@ -6,6 +6,8 @@ import pytest
 from zoo.data import read, write_table
 from zoo.errors import DataError
 
+pytestmark = pytest.mark.core
+
 LABELS = ["=1+1", "+", "-", "@home", "'=a", "NA", "None", 'a, "b"', "-1"]
 FRAME = pd.DataFrame({"=name": LABELS, "x": np.linspace(-2, 2, 9), "ok": np.arange(9) > 3})
 

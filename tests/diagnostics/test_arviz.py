@@ -120,6 +120,7 @@ def test_container_has_one_chain_and_named_dimensions():
     assert elpd == pytest.approx(exact.sum(), abs=0.15)
 
 
+@pytest.mark.slow
 def test_imports_are_lazy_and_silent(tmp_path):
     program = (
         "import sys; from zoo.diagnostics import arviz, checks, page, plots, scores\n"

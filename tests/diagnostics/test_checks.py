@@ -6,6 +6,8 @@ from scipy.stats import norm
 from zoo.diagnostics import Check, Diagnosis, checks, runs, scores
 from zoo.diagnostics.diagnosis import inapplicable, skipped
 
+pytestmark = pytest.mark.core
+
 GOOD, BAD = Check("good", True, "Fine."), Check("bad", np.False_, "Try again.")
 SKIPPED = skipped("skipped", "Too few rows.")
 NOTE = Check("loo", False, "High k.", decisive=False)

@@ -11,6 +11,8 @@ from zoo.diagnostics import Check, generative, outcomes, tails
 from zoo.diagnostics.diagnosis import NAMES, completed
 from zoo.diagnostics.shift import outline_of, shift
 
+pytestmark = pytest.mark.core
+
 
 def assert_rate(make_check, sound, runs=40):
     passed = [make_check(np.random.default_rng(seed)).passed for seed in range(runs)]

@@ -4,6 +4,8 @@ import pytest
 
 from zoo.diagnostics import plots, traces
 
+pytestmark = pytest.mark.core
+
 NAME = r"$\cost in$ US$"  # raises when drawn, if it is taken for a formula
 RNG = np.random.default_rng(0)
 

@@ -28,6 +28,7 @@ def exact(request):
     return result, truth.fit(x, y - shift), shift
 
 
+@pytest.mark.slow
 def test_one_layer_at_the_data_is_the_exact_gp(exact):
     result, truth, shift = exact
     (mean, std), prediction = truth.predict(NEW, return_std=True), result.predict(NEW)
@@ -41,6 +42,7 @@ def test_one_layer_at_the_data_is_the_exact_gp(exact):
     assert bound == pytest.approx(truth.log_marginal_likelihood_value_, abs=5e-3)
 
 
+@pytest.mark.slow
 def test_learned_values_are_reported_in_the_users_units():
     rng = np.random.default_rng(0)
     x = rng.uniform(100, 150, (30, 1))
@@ -97,6 +99,7 @@ def test_two_layers_beat_one_on_a_step():
     assert two > one + 0.3
 
 
+@pytest.mark.slow
 def test_a_period_is_found_under_a_trend_and_a_stronger_overtone():
     def wave(t):
         return 0.05 * t + 0.6 * np.sin(2 * np.pi * t / 7.3) + np.sin(4 * np.pi * t / 7.3)
@@ -109,6 +112,7 @@ def test_a_period_is_found_under_a_trend_and_a_stronger_overtone():
     assert np.abs(result.predict(later).mean - wave(later)).mean() < 0.1
 
 
+@pytest.mark.slow
 def test_classes_in_rings_and_answers_that_ignore_other_rows():
     x = np.random.default_rng(0).normal(size=(300, 2))
     y = np.array(["in", "mid", "out"])[np.digitize(np.hypot(*x.T), [0.9, 1.5])]

@@ -87,6 +87,7 @@ def posterior():
     return mean, np.sqrt(weights @ (grid - mean) ** 2), spread
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["auto", "nuts", *guides.names()])
 def test_every_guide_finds_the_length_scale_s_posterior(guide, posterior, tmp_path):
     steps = {"auto": None, "nuts": 200}.get(guide, 100)
@@ -119,6 +120,7 @@ def test_forward_is_the_density_that_the_shortcuts_use():
     assert drawn.shape == (3, 4, 1) and (drawn > 0).all()
 
 
+@pytest.mark.slow
 def test_log_normal_moments_are_those_of_its_samples():
     recipe = zoo.DeepGP(likelihood="log-normal", lengthscale=6)
     prediction = fit(recipe, "map", X, np.exp(Y / 8)).predict(NEW, draws=200)
@@ -127,6 +129,7 @@ def test_log_normal_moments_are_those_of_its_samples():
     np.testing.assert_allclose(samples.std(0), prediction.std, rtol=0.08)
 
 
+@pytest.mark.slow
 def test_it_keeps_the_settings_and_history_of_a_sparse_fit_and_can_do_the_rest(tmp_path):
     table = pd.DataFrame({"x": X[:, 0], "kind": ["a", "b", "c"] * 5, "y": Y})
     exact = fit(zoo.DeepGP(), "auto", table, target="y")

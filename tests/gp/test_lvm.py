@@ -15,6 +15,7 @@ def curve(rows, seed=0):
     return t, np.column_stack([2 * t, np.sin(2 * t), t**2, -t]) + 0.05 * rng.normal(size=(rows, 4))
 
 
+@pytest.mark.slow
 def test_a_linear_kernel_finds_the_subspace_of_pca_and_its_size():
     rng = np.random.default_rng(0)
     y = rng.normal(size=(100, 2)) @ rng.normal(size=(2, 6)) + 0.3 * rng.normal(size=(100, 6))
@@ -28,6 +29,7 @@ def test_a_linear_kernel_finds_the_subspace_of_pca_and_its_size():
     assert subspace_angles(z - z.mean(0), scores[:, :2]).max() < 0.05
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "options",
     [{}, *(pytest.param(o, marks=pytest.mark.slow) for o in ({"encoder": True}, {"layers": 2}))],
@@ -63,6 +65,7 @@ def test_each_latent_tracks_its_own_row_through_shuffled_batches():
     )
 
 
+@pytest.mark.slow
 def test_with_an_outcome_it_predicts_from_the_other_columns():
     t, y = curve(60)
     result = brief(zoo.GPLVM(latent=1, inducing=10), "auto", t, y[:, 0], steps=100, lr=0.05)

@@ -33,6 +33,7 @@ class Net(PyroModule):
             pyro.sample("y", dist.Normal(mean, noise), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [guides.MeanFieldNormal, guides.BernoulliDropout])
 @pytest.mark.parametrize("elbo", [Trace_ELBO, TraceMeanField_ELBO])
 @pytest.mark.filterwarnings("ignore:Failed to verify mean field")

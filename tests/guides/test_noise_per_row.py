@@ -59,6 +59,7 @@ def convolution(x, y):
     return (guides.conv(x, w, b).mean((1, 2)).tanh() - y).square().mean()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [partial(guides.MeanFieldNormal, init_scale=0.4), partial(guides.BernoulliDropout, p=0.3)],

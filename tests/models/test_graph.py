@@ -25,17 +25,20 @@ def test_the_coordinates_of_a_circle_are_its_harmonics():
     assert roughness.min() < 1e-5
 
 
+@pytest.mark.slow
 def test_unlabelled_rows_carry_a_few_labels_along_their_shape(learned):
     alone = fit(zoo.BNN(), "auto", moons(labels=10).dropna(), target="moon")
     assert learned.settings["unlabelled"] == 990
     assert learned.evaluate(NEW)["accuracy"] > 0.99 > 0.95 > alone.evaluate(NEW)["accuracy"]
 
 
+@pytest.mark.slow
 def test_a_row_far_from_all_others_gets_no_confident_label(learned):
     near, far = (learned.predict(NEW.assign(b=b)).entropy for b in (NEW["b"], 2.0))
     assert near.mean() < 0.4 and far.min() > 0.6
 
 
+@pytest.mark.slow
 def test_such_a_fit_saves_updates_and_explains(learned, tmp_path):
     learned.save(tmp_path / "fit.zoo")
     assert zoo.load(tmp_path / "fit.zoo").evaluate(NEW) == learned.evaluate(NEW)
@@ -43,6 +46,7 @@ def test_such_a_fit_saves_updates_and_explains(learned, tmp_path):
     assert (learned.importance(NEW)["low"] > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["dropout", "map", "laplace-approximation"])
 def test_an_array_with_a_number_as_its_outcome_takes_any_guide(guide):
     table = moons()

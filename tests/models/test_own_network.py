@@ -21,6 +21,7 @@ def unchanged(module, before):
     return all(torch.equal(value, before[name]) for name, value in module.state_dict().items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", guides.names())
 def test_any_guide_trains_a_module_and_the_fit_reloads_with_it(guide, tmp_path):
     x, y = curved()
@@ -43,6 +44,7 @@ def test_a_ten_layer_convolutional_network_is_finite_and_left_unchanged(guide):
     assert unchanged(module, before) and module.training
 
 
+@pytest.mark.slow
 def test_batch_norm_gives_varied_draws_and_prediction_leaves_its_statistics_alone():
     module = nn.Sequential(nn.Linear(2, 16), nn.BatchNorm1d(16), nn.ReLU(), nn.Linear(16, 1))
     x, y = curved()
@@ -118,6 +120,7 @@ class Branching(nn.Linear):
         return super().forward(x if x.sum() > -1e9 else -x)
 
 
+@pytest.mark.slow
 def test_a_module_that_cannot_be_traced_trains_in_pyro():
     x, y = curved()
     with pytest.warns(zoo.Notice, match="branches on a tensor"):
@@ -144,6 +147,7 @@ def test_a_final_softmax_is_refused():
         brief(zoo.BNN(network=nn.Sequential(mlp(2, 2), nn.Softmax(1))), "map", x, y > 108)
 
 
+@pytest.mark.slow
 def test_a_folder_of_class_folders_gets_a_convolutional_network(tmp_path):
     for index, (image, label) in enumerate(zip(*bars(80), strict=True)):
         (tmp_path / label).mkdir(exist_ok=True)

@@ -119,6 +119,7 @@ def decoder(*last):
     return nn.Sequential(nn.Linear(4, 32), nn.SiLU(), nn.Linear(32, 64), *last)
 
 
+@pytest.mark.slow
 def test_own_modules_are_trained_as_copies_and_passed_back_to_load(tmp_path):
     images, modules = bars()[0], {"encoder": Encoder(), "decoder": decoder()}
     before = modules["encoder"].mean.weight.clone()

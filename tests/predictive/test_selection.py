@@ -101,6 +101,7 @@ def test_a_process_is_asked_on_both_sides_of_its_data_even_when_calibrated():
         assert low < -1 and high > 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("classes", [False, True])
 def test_a_user_s_model_is_asked_about_each_unseen_group(classes):
     def model(group, y=None):

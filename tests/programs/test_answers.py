@@ -36,6 +36,8 @@ def predictive(data, x):
     return stats.norm(design @ mean, np.sqrt(np.sum(design @ covariance * design, 1) + NOISE**2))
 
 
+@pytest.mark.core
+@pytest.mark.slow
 def test_predictions_are_the_exact_predictive(linear):
     truth, found = predictive(DATA, NEW["x"]), linear.predict({"x": NEW["x"]})
     assert isinstance(found, zoo.Prediction) and isinstance(linear, zoo.Fit)
@@ -50,6 +52,7 @@ def test_predictions_are_the_exact_predictive(linear):
         found.log_prob(NEW["y"][:3])
 
 
+@pytest.mark.slow
 def test_a_row_is_predicted_alike_alone_and_with_its_outcome(linear):
     whole = linear.predict(pd.DataFrame(NEW, index=list("abcde"))).to_frame()
     alone = linear.predict({"x": NEW["x"][3:4]}).to_frame()
@@ -57,6 +60,7 @@ def test_a_row_is_predicted_alike_alone_and_with_its_outcome(linear):
     np.testing.assert_allclose(linear.predict(NEW | {"y": np.full(5, np.nan)}).mean, whole["mean"])
 
 
+@pytest.mark.slow
 def test_the_summary_names_entries_by_their_labels(pooled):
     summary = pooled.summary()
     assert list(summary) == ["mean", "sd", "low", "high"]
@@ -75,6 +79,7 @@ def test_the_summary_names_entries_by_their_labels(pooled):
     }
 
 
+@pytest.mark.slow
 def test_labels_keep_their_codes_and_a_new_one_gets_the_prior(pooled):
     assert pooled.predict({"dose": [0.0], "clinic": ["north"]}).mean == pytest.approx(0, abs=0.3)
     found = pooled.predict({"dose": [0.0, 0.0], "clinic": ["south", "west"]})
@@ -82,6 +87,7 @@ def test_labels_keep_their_codes_and_a_new_one_gets_the_prior(pooled):
     np.testing.assert_allclose(found.std, [np.hypot(3, NOISE), NOISE], rtol=0.06)
 
 
+@pytest.mark.slow
 def test_new_rows_have_latents_of_their_own_however_many_they_are():
     def model(x, y=None):
         with pyro.plate("rows", len(x)):
@@ -131,6 +137,7 @@ def test_every_draw_of_the_posterior_gets_noise_of_its_own(family):
     assert stats.ks_2samp(found[:, 0], truth).pvalue > 0.001
 
 
+@pytest.mark.slow
 def test_a_model_with_lags_predicts_one_step_ahead():
     def model(y):
         slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
@@ -142,6 +149,7 @@ def test_a_model_with_lags_predicts_one_step_ahead():
     assert result.to_arviz().log_likelihood["y"].shape[2:] == (5,)
 
 
+@pytest.mark.slow
 def test_classes_come_back_as_labels():
     def model(x, pet=None):
         slope = pyro.sample("slope", dist.Normal(0.0, 5.0))
@@ -155,6 +163,7 @@ def test_classes_come_back_as_labels():
     assert result.evaluate({"x": [-1.0, 1.0], "pet": ["cat", "cat"]})["accuracy"] == 0.5
 
 
+@pytest.mark.slow
 def test_a_frame_as_an_argument_is_matched_by_its_columns():
     def model(x, scale, y=None):
         pyro.sample(
@@ -174,12 +183,14 @@ def test_a_transformed_target_is_pointed_out():
         fit(model, "mean-field", {"y": [2.0, 3.0]}, target="y", steps=10).predict()
 
 
+@pytest.mark.slow
 def test_unseen_rows_check_the_model(linear):
     assert linear.diagnose(line(200, seed=2))["calibration"].passed
     wrong = line(200, seed=2)
     assert not linear.diagnose(wrong | {"y": wrong["y"] + 1}).ok
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")  # ArviZ 0.23 calls an old matplotlib
 def test_arviz_gets_plates_as_dimensions(pooled):
     data = pooled.to_arviz()
@@ -193,6 +204,7 @@ def test_arviz_gets_plates_as_dimensions(pooled):
         assert _arviz().plot_ppc(data, num_pp_samples=5).lines
 
 
+@pytest.mark.slow
 def test_loo_and_compare_match_exact_cross_validation(linear):
     x, y = DATA.values()
     rest = ({"x": np.delete(x, at), "y": np.delete(y, at)} for at in range(len(x)))
@@ -211,6 +223,7 @@ def test_loo_and_compare_match_exact_cross_validation(linear):
     assert table["elbo"]["line"] == pytest.approx(-linear.history["loss"][-50:].mean(), abs=0.3)
 
 
+@pytest.mark.slow
 def test_a_model_is_compared_with_a_recipe_on_the_same_rows():
     pairs = {
         "own": (regression, "full-rank"),
@@ -220,6 +233,7 @@ def test_a_model_is_compared_with_a_recipe_on_the_same_rows():
     assert table["difference_se"].max() < table["se"].min() / 2
 
 
+@pytest.mark.slow
 def test_a_saved_fit_answers_alike(pooled, tmp_path):
     new = trial(6, seed=1)
     pooled.save(path := tmp_path / "trial.fit")
@@ -249,12 +263,14 @@ def test_a_fit_saved_in_this_format_keeps_its_answers():
     )
 
 
+@pytest.mark.slow
 def test_the_report_and_plots(pooled, tmp_path):
     pooled.report(page := tmp_path / "page.html", trial(30, seed=1))
     assert "effect[north]" in page.read_text(encoding="utf-8")
     assert "of 60 rows inside" in pooled.plot().axes[0].get_title()
 
 
+@pytest.mark.slow
 def test_its_guide_serves_pyros_predictive(linear):
     found = Predictive(regression, guide=linear.guide, num_samples=300)(torch.tensor([1000.0]))
     assert found["y"].mean().item() == pytest.approx(predictive(DATA, [1000.0]).mean()[0], abs=0.12)

@@ -37,6 +37,7 @@ def by_obs_mask(seen, y=None):
         pyro.sample("y", dist.Normal(centre, 1.0), obs=y, obs_mask=None if y is None else seen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [by_handler, by_distribution, by_obs_mask])
 @pytest.mark.parametrize("gap", [np.nan, -99.0])
 def test_masked_cells_are_neither_fitted_nor_scored(model, gap):
@@ -50,6 +51,7 @@ def test_masked_cells_are_neither_fitted_nor_scored(model, gap):
     assert result.predict({"seen": [True, True]}).mean == pytest.approx([2, 2], abs=0.05)
 
 
+@pytest.mark.slow
 def test_a_change_point_marked_for_enumeration_is_scored_at_its_draws():
     @config_enumerate
     def model(t, y=None):
@@ -62,6 +64,7 @@ def test_a_change_point_marked_for_enumeration_is_scored_at_its_draws():
     np.testing.assert_allclose(found, stats.norm.logpdf(0, 0, [1, 1.25**0.5]), atol=0.03)
 
 
+@pytest.mark.slow
 def test_groups_on_the_first_axis_keep_their_effects_while_they_are_as_many():
     def model(x, y=None):
         with pyro.plate("groups", len(x), dim=-2):
@@ -77,6 +80,7 @@ def test_groups_on_the_first_axis_keep_their_effects_while_they_are_as_many():
     np.testing.assert_allclose(result.predict({"x": np.ones((3, 1))}).std, 100, rtol=0.06)
 
 
+@pytest.mark.slow
 def test_a_longer_loop_predicts_only_its_outcomes():
     def model(x, y=None):
         for t in pyro.plate("times", len(x)):
@@ -87,6 +91,7 @@ def test_a_longer_loop_predicts_only_its_outcomes():
     np.testing.assert_allclose(result.predict({"x": [3.0, 4.0, 5.0]}).mean, [6, 8, 10], atol=0.01)
 
 
+@pytest.mark.slow
 def test_other_outcomes_are_other_rows():
     def model(y):
         with pyro.plate("rows", len(y)):
@@ -121,6 +126,7 @@ def test_rows_that_are_drawn_together_are_pointed_out():
         result.predict({"x": [0.5, 1.5]})
 
 
+@pytest.mark.slow
 def test_inputs_in_large_units_do_not_saturate_the_start():
     def model(income, y):
         chance = torch.sigmoid(normal("level", 10.0) + normal("slope", 1.0) * income)
@@ -131,6 +137,7 @@ def test_inputs_in_large_units_do_not_saturate_the_start():
     assert_moments(slope, 2 * np.log(3) / 6e4, (2 / 18.75) ** 0.5 / 6e4, 0.2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 def test_a_posterior_far_narrower_than_its_prior_is_found(seed):
     def model(x, y):
@@ -143,6 +150,7 @@ def test_a_posterior_far_narrower_than_its_prior_is_found(seed):
     assert_moments(slope, line[0], covariance[0, 0] ** 0.5)
 
 
+@pytest.mark.slow
 def test_numbers_as_observations_and_numpy_on_the_data():
     def model(x):
         pyro.sample("y", dist.Normal(normal("slope") * np.exp(x.numpy()).sum(), 1.0), obs=4.0)
@@ -153,6 +161,7 @@ def test_numbers_as_observations_and_numpy_on_the_data():
     assert result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_ordered_cut_points_are_traced():
     def model(y):
         cuts = pyro.sample("cuts", dist.ImproperUniform(dist.constraints.ordered_vector, (), (2,)))
@@ -164,6 +173,7 @@ def test_ordered_cut_points_are_traced():
     assert result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_whole_numbers_stay_floats_where_training_had_floats():
     def model(x, y=None):
         pyro.sample("y", dist.Normal(x @ normal("w")[None], 0.01), obs=y)

@@ -41,6 +41,7 @@ def draws(result, site):
     return result.posterior(4000)[site]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", [*guides.names(), "nuts", "auto"])
 def test_every_guide_on_a_badly_scaled_regression(guide):
     result = fit(regression, guide, DATA)
@@ -56,6 +57,7 @@ def test_every_guide_on_a_badly_scaled_regression(guide):
     assert result.settings["guide"] == ("full-rank" if guide == "auto" else guide)
 
 
+@pytest.mark.slow
 def test_auto_takes_mean_field_where_it_is_enough_and_reaches_the_evidence():
     data = line(centre=0.0)
     result = fit(regression, "auto", data)
@@ -71,6 +73,7 @@ def test_auto_takes_mean_field_where_it_is_enough_and_reaches_the_evidence():
     assert -result.history["loss"][-50:].mean() == pytest.approx(evidence, abs=0.05)
 
 
+@pytest.mark.slow
 def test_auto_moves_on_to_a_flow_for_a_curved_posterior():
     def banana():
         a = pyro.sample("a", dist.Normal(0.0, 1.0))
@@ -81,6 +84,7 @@ def test_auto_moves_on_to_a_flow_for_a_curved_posterior():
     assert_moments(draws(result, "b"), 1.0, 1.5, 0.2)
 
 
+@pytest.mark.slow
 def test_auto_names_nuts_when_no_guide_will_do():
     def ring():
         point = pyro.sample("point", dist.Normal(0.0, 10.0).expand([2]).to_event(1))
@@ -90,6 +94,7 @@ def test_auto_names_nuts_when_no_guide_will_do():
         assert not fit(ring, "auto", {}, steps=200).diagnose().ok
 
 
+@pytest.mark.slow
 def test_separate_modes_fail_the_diagnosis():
     def square(y):
         pyro.sample("y", dist.Normal(pyro.sample("root", dist.Normal(0.0, 3.0)) ** 2, 0.1), obs=y)
@@ -98,6 +103,7 @@ def test_separate_modes_fail_the_diagnosis():
     assert diagnosis["k-hat"].passed and "root" in diagnosis["modes"].message and not diagnosis.ok
 
 
+@pytest.mark.slow
 def test_nuts_flags_a_funnel_and_passes_its_non_centred_form():
     with pytest.warns(zoo.Notice, match="non-centred"):
         assert not fit(schools, "nuts", SCHOOLS, steps=200).diagnose().ok
@@ -116,6 +122,7 @@ def test_nuts_flags_a_funnel_and_passes_its_non_centred_form():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["auto", "nuts"])
 def test_constrained_and_improper_priors_and_a_factor(guide):
     def model(counts, waits):
@@ -133,11 +140,13 @@ def test_constrained_and_improper_priors_and_a_factor(guide):
     assert result.diagnose().ok and result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_map_is_the_mode_on_the_sites_own_scale():
     result = fit(lambda: pyro.sample("rate", dist.Gamma(3.0, 1.0)), "map", {})
     assert result.summary().loc["rate", "mean"] == pytest.approx(2, abs=0.01)
 
 
+@pytest.mark.slow
 def test_data_bounds_a_site_even_where_log_prob_does_not():
     def model(y):
         least = pyro.sample("least", dist.Uniform(0.0, 10.0))
@@ -148,6 +157,7 @@ def test_data_bounds_a_site_even_where_log_prob_does_not():
     assert found.max() <= 4 and found.mean() == pytest.approx(4 * 5 / 6, abs=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["auto", "nuts"])
 def test_a_subsampled_plate_counts_every_row(guide):
     def model(y):
@@ -163,6 +173,7 @@ def test_a_subsampled_plate_counts_every_row(guide):
     assert pyro.plate("rows", 10, subsample_size=4).subsample_size == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["auto", "nuts"])
 def test_discrete_sites_are_summed_out_and_then_drawn(guide):
     def model(y):
@@ -189,6 +200,7 @@ def test_discrete_sites_are_summed_out_and_then_drawn(guide):
     assert result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_a_chain_of_discrete_sites():
     def model(y):
         stay, state = pyro.sample("stay", dist.Beta(1.0, 1.0)), torch.tensor(0)
@@ -206,6 +218,7 @@ def test_a_chain_of_discrete_sites():
     assert calls.count(0) < 30  # so the draws of the states come from a graph too
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["auto", "nuts"])
 def test_a_param_maximises_the_evidence_and_stays_out_of_the_users_store(guide):
     def model(y):
@@ -220,6 +233,7 @@ def test_a_param_maximises_the_evidence_and_stays_out_of_the_users_store(guide):
     assert pyro.param("noise") == 7 and np.isnan(result.summary().loc["noise", "sd"])
 
 
+@pytest.mark.slow
 def test_a_module_with_samples_and_parameters_is_fitted_and_left_as_it_was():
     class Network(PyroModule):
         def __init__(self):
@@ -242,6 +256,7 @@ def test_a_module_with_samples_and_parameters_is_fitted_and_left_as_it_was():
     assert model.layer.bias.item() == before and result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_a_plain_module_with_nothing_to_sample_is_least_squares():
     layer, data = torch.nn.Linear(1, 1), line(centre=3.0, spread=1.0)
 
@@ -255,6 +270,7 @@ def test_a_plain_module_with_nothing_to_sample_is_least_squares():
     )
 
 
+@pytest.mark.slow
 def test_double_precision_resolves_what_single_cannot():
     def model(y):
         pyro.sample("y", dist.Normal(pyro.sample("centre", dist.Normal(1e6, 10.0)), 1e-3), obs=y)
@@ -264,6 +280,7 @@ def test_double_precision_resolves_what_single_cannot():
     assert torch.get_default_dtype() == torch.float32
 
 
+@pytest.mark.slow
 def test_masks_and_sizes_read_from_the_data_are_traced():
     def model(group, y):
         with pyro.plate("groups", len(group.unique())):
@@ -276,6 +293,7 @@ def test_masks_and_sizes_read_from_the_data_are_traced():
     assert result.settings["traced"]
 
 
+@pytest.mark.slow
 def test_the_options_that_change_the_answer():
     result = fit(
         regression,

@@ -33,6 +33,7 @@ def network():
     return fit(zoo.BNN(), rows(600))
 
 
+@pytest.mark.slow
 def test_the_cdf_is_the_mixtures_and_undoes_the_quantile(line, network):
     fresh = rows(20, 1)
     own = line.predict(fresh)
@@ -47,6 +48,7 @@ def test_the_cdf_is_the_mixtures_and_undoes_the_quantile(line, network):
             own.cdf(wrong)
 
 
+@pytest.mark.slow
 def test_importance_is_what_shuffling_costs_a_linear_model(line):
     """The error of a shuffled term has twice its variance, and costs half of that over σ²."""
     found = line.importance(rows(2000, 1))
@@ -58,6 +60,7 @@ def test_importance_is_what_shuffling_costs_a_linear_model(line):
     assert found.high["dose"] - found.low["dose"] == pytest.approx(3.29 * 3.8 / 2000**0.5, rel=0.3)
 
 
+@pytest.mark.slow
 def test_an_effect_is_the_mean_prediction_with_the_column_set(network):
     fresh = rows(100, 1)
     curve, kinds = network.effect("dose", fresh), network.effect("kind", fresh)
@@ -71,6 +74,7 @@ def test_an_effect_is_the_mean_prediction_with_the_column_set(network):
         network.effect("doze", fresh)
 
 
+@pytest.mark.slow
 def test_classes_and_dates_are_explained_in_their_own_terms():
     table = rows(600).assign(day=pd.date_range("2021", periods=600))
     odds = (table.dose - 10) * 2 + 0.004 * (np.arange(600) - 300)
@@ -89,6 +93,7 @@ def test_classes_and_dates_are_explained_in_their_own_terms():
     np.testing.assert_allclose(shares, 1, atol=1e-6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("noise", [0.05, 8.0])
 def test_a_wrong_model_covers_as_promised_once_calibrated(noise):
     def skewed(rng, n):
@@ -106,6 +111,7 @@ def test_a_wrong_model_covers_as_promised_once_calibrated(noise):
     assert (np.abs(np.mean(found, 0) - [0.9, 0.5]) < 3 * errors).all()
 
 
+@pytest.mark.slow
 def test_a_calibrated_fit_is_one_distribution_and_saves(tmp_path):
     wrong = fit(zoo.BNN(hidden=(), noise=0.2), rows(100), steps=300)
     fresh, before = rows(400, 1), wrong.evaluate(rows(400, 1))
@@ -127,6 +133,7 @@ def test_a_calibrated_fit_is_one_distribution_and_saves(tmp_path):
             wrong.calibrate(data)
 
 
+@pytest.mark.slow
 def test_calibrated_counts_stay_counts():
     def counts(n, seed):
         return rows(n, seed).assign(y=np.random.default_rng(seed).negative_binomial(1, 0.15, n))
@@ -140,6 +147,7 @@ def test_calibrated_counts_stay_counts():
     assert np.exp(masses).sum() == pytest.approx(1, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_censored_rows_calibrate_the_uncensored_outcome():
     def censored(n, seed):
         table, limit = rows(n, seed), np.random.default_rng(seed + 9).normal(32, 2, n)
@@ -151,6 +159,7 @@ def test_censored_rows_calibrate_the_uncensored_outcome():
     assert fresh.y.between(*ends).mean() == pytest.approx(0.8, abs=0.04)
 
 
+@pytest.mark.slow
 def test_classes_get_a_temperature():
     def labelled(n, seed):
         return rows(n, seed).assign(y=lambda own: own.y > 31)
@@ -161,6 +170,7 @@ def test_classes_get_a_temperature():
     assert own.evaluate(fresh)["ece"] < 0.08 < wrong.evaluate(fresh)["ece"]
 
 
+@pytest.mark.slow
 def test_an_update_is_the_posterior_of_all_the_rows(line):
     more = rows(600, 5).assign(y=lambda own: own.y + 2 * own.idle)
     before, own = line.summary(), line.update(more)
@@ -171,6 +181,7 @@ def test_an_update_is_the_posterior_of_all_the_rows(line):
     assert len(own.history["loss"]) == own.settings["steps"] > line.settings["steps"]
 
 
+@pytest.mark.slow
 def test_an_update_learns_a_new_region_and_keeps_the_old(network, tmp_path):
     def beyond(n, seed):
         return rows(n, seed).assign(dose=lambda own: own.dose + 4, y=lambda own: 60 - own.y)

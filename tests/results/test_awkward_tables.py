@@ -9,6 +9,8 @@ import pytest
 import zoo
 from tests.problems import fit
 
+pytestmark = pytest.mark.slow
+
 
 def plane(rows, seed, noise=0.3):
     rng = np.random.default_rng(seed)

@@ -31,6 +31,7 @@ def holed():
     return table, table.mask(np.random.default_rng(0).random(table.shape) < 0.3)
 
 
+@pytest.mark.slow
 def test_samples_keep_types_signs_and_decimals(table_fit):
     drawn = table_fit.generate(3000, seed=0)
     assert drawn.dtypes.equals(herd().dtypes) and (drawn["debt"] <= 0).all()
@@ -89,6 +90,7 @@ def test_the_commands_impute_and_generate_given(table_fit, holed, tmp_path):
     assert [line.split(",")[2:4] for line in run.stdout.split()[1:]] == [["12", "large"]] * 3
 
 
+@pytest.mark.slow
 def test_half_an_image_is_completed():
     images = bars()[0]
     result = fit(zoo.VAE(latent=4, hidden=(48,)), "map", images, **QUICK | {"steps": 900})
@@ -101,6 +103,7 @@ def test_half_an_image_is_completed():
     assert (drawn == upright[0]).mean() > 0.98
 
 
+@pytest.mark.slow
 def test_images_are_generated_for_their_label():
     images, labels = bars()
     result = fit(zoo.VAE(latent=3, hidden=(48,)), "map", labels, images, **QUICK)
@@ -110,6 +113,7 @@ def test_images_are_generated_for_their_label():
     assert result.log_prob(labels, images).mean() > result.log_prob(swapped, images).mean() + 1
 
 
+@pytest.mark.slow
 def test_an_outcome_with_two_branches_is_predicted_with_two_modes():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, 600)

@@ -23,6 +23,7 @@ def sound():
     return linear(zoo.BNN(hidden=()), data=pd.DataFrame({"size": x[:, 0], "y": y}), target="y")
 
 
+@pytest.mark.slow
 def test_a_sound_fit_passes_what_applies(sound):
     for diagnosis in (sound.diagnose(), sound.diagnose(*line(seed=1))):
         assert diagnosis.ok
@@ -56,6 +57,7 @@ def test_stopped_after_20_steps():
     assert "convergence" in failed(brief(zoo.BNN(), "map", *curved(), steps=20).diagnose())
 
 
+@pytest.mark.slow
 def test_shuffled_outcomes_are_not_cleared_by_a_few_new_rows():
     x, y = line(500)
     result = linear(zoo.BNN(hidden=()), data=x, y=np.random.default_rng(0).permutation(y))
@@ -79,6 +81,7 @@ def test_noise_fixed_ten_times_wrong(noise, words, validation, name):
     assert "signal" not in failed(diagnosis)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("likelihood", "passed"), [("normal", False), ("student-t", True)])
 def test_heavy_tails_and_their_cure(likelihood, passed):
     x, y = line(1000, noise=0)
@@ -87,6 +90,7 @@ def test_heavy_tails_and_their_cure(likelihood, passed):
     assert result.diagnose()["predictive"].passed is passed
 
 
+@pytest.mark.slow
 def test_an_overfitted_network():
     x = np.random.default_rng(0).normal(size=(400, 10))
     y = np.where(x[:, 0] + np.random.default_rng(1).normal(size=400) > 0, "yes", "no")
@@ -96,6 +100,7 @@ def test_an_overfitted_network():
     assert {"overfitting", "calibration"} <= failed(result.diagnose(x[100:], y[100:]))
 
 
+@pytest.mark.slow
 def test_a_collapsed_vae():
     recipe = zoo.VAE(beta=50, importance_samples=1)
     diagnosis = fit(recipe, "map", animals(), steps=300, validation=0).diagnose()

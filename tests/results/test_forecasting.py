@@ -34,6 +34,7 @@ def fitted():
     return series(sales()[0][:84])
 
 
+@pytest.mark.slow
 def test_growth_and_seasons_carry_on_in_logarithms(fitted):
     (table, truth), ahead = sales(), fitted.forecast(24)
     assert fitted.settings["likelihood"] == "log-normal"
@@ -45,6 +46,7 @@ def test_growth_and_seasons_carry_on_in_logarithms(fitted):
     assert fitted.summary().loc["season's period", "mean"] == pytest.approx(365.2425)
 
 
+@pytest.mark.slow
 def test_a_random_walk_s_paths_are_whole_and_its_intervals_grow_as_the_root():
     walks = (np.random.default_rng(seed).normal(size=150).cumsum() for seed in range(5))
     each = [series(pd.DataFrame({"date": range(150), "value": own})).forecast(25) for own in walks]
@@ -58,6 +60,7 @@ def test_a_random_walk_s_paths_are_whole_and_its_intervals_grow_as_the_root():
     assert not np.array_equal(ahead.sample(), ahead.sample())
 
 
+@pytest.mark.slow
 def test_backtests_report_coverage_by_horizon_and_see_a_break(fitted):
     diagnosis, later = fitted.diagnose(), sales()[0][84:]
     assert diagnosis.ok and diagnosis["signal"].value < 0.3 and diagnosis["horizon"].value > 0.7
@@ -67,12 +70,14 @@ def test_backtests_report_coverage_by_horizon_and_see_a_break(fitted):
     assert not broken.ok and broken["horizon"].value == 0
 
 
+@pytest.mark.slow
 def test_backtests_do_not_see_what_they_forecast():
     table = sales()[0][:60]
     table.loc[36:, "value"] *= np.exp(0.5 * np.random.default_rng(0).normal(size=24))
     assert series(table).diagnose()["calibration"].passed is False
 
 
+@pytest.mark.slow
 def test_shuffled_missing_and_repeated_times_with_covariates():
     rng = np.random.default_rng(0)
     t = rng.permutation(np.r_[np.arange(120), np.arange(0, 120, 3)])[:130]
@@ -125,6 +130,7 @@ def test_dates_keep_to_their_calendar_across_gaps(freq, zone):
     assert coming(column, column.values(seen), 20).tolist() == dates[40:].tolist()
 
 
+@pytest.mark.slow
 def test_a_saved_fit_forecasts_and_draws_the_same(fitted, tmp_path):
     path, chart = tmp_path / "fit.zoo", tmp_path / "fan.png"
     fitted.save(path)
@@ -139,6 +145,7 @@ def test_a_saved_fit_forecasts_and_draws_the_same(fitted, tmp_path):
     fitted.report(tmp_path / "page.html", sales()[0][84:])
 
 
+@pytest.mark.slow
 def test_an_update_moves_the_origin(fitted):
     table, truth = sales()
     ahead = fitted.update(table[84:100]).forecast(8)
@@ -146,6 +153,7 @@ def test_an_update_moves_the_origin(fitted):
     np.testing.assert_allclose(ahead.mean, truth[100:], rtol=0.04)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "guide", ["mean-field", "map", pytest.param("nuts", marks=pytest.mark.slow)]
 )
@@ -155,17 +163,20 @@ def test_other_guides_forecast_alike(guide):
     np.testing.assert_allclose(result.forecast(12).quantile(0.5), truth[36:], rtol=0.1)
 
 
+@pytest.mark.slow
 def test_a_network_forecasts_and_is_judged_by_horizon_too():
     result = series(sales()[0], zoo.BNN())
     assert result.forecast(2).to_frame().index[1] == pd.Timestamp("2019-02-01")
     assert "origins" in result.diagnose()["horizon"].message
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rows", [2, 3, 6])
 def test_a_very_short_series_still_forecasts(rows):
     assert np.isfinite(series(sales(rows)[0]).forecast(3).interval()).all()
 
 
+@pytest.mark.slow
 def test_bad_requests_are_named(fitted):
     for steps, message in [(0, "steps must be"), (2.5, "steps must be"), (500_000, "last date")]:
         with pytest.raises(zoo.DataError, match=message):

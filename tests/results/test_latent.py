@@ -4,6 +4,8 @@ import pytest
 import zoo
 from tests.problems import animals, bars, brief, fit, line
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def table_fit():
@@ -12,7 +14,6 @@ def table_fit():
     return fit(zoo.VAE(latent=2), "auto", table)
 
 
-@pytest.mark.slow
 def test_samples_keep_names_types_and_units(table_fit):
     drawn, table = table_fit.generate(2000, seed=0), animals()
     assert drawn.dtypes.equals(table.dtypes) and drawn.notna().all(axis=None)
@@ -21,7 +22,6 @@ def test_samples_keep_names_types_and_units(table_fit):
     assert table_fit.diagnose().ok
 
 
-@pytest.mark.slow
 def test_decoding_undoes_encoding_and_a_path_joins_two_rows(table_fit):
     table = animals(seed=1)
     again = table_fit.decode(table_fit.encode(table))
@@ -33,7 +33,6 @@ def test_decoding_undoes_encoding_and_a_path_joins_two_rows(table_fit):
     np.testing.assert_allclose(path["length"].iloc[[0, -1]], again["length"][list(ends)], rtol=1e-4)
 
 
-@pytest.mark.slow
 def test_an_implausible_row_scores_low_wherever_it_stands(table_fit):
     table = animals(20, seed=1)
     table.loc[3, ["length", "width"]] = 12.0, 9.0
@@ -69,13 +68,11 @@ def test_grey_levels_get_a_continuous_likelihood_and_bernoulli_says_what_it_does
     assert set(result.generate(9).flat) == {0, 1}
 
 
-@pytest.mark.slow
 def test_a_notebook_shows_the_verdict_as_text(table_fit):
     shown = table_fit._repr_html_()
     assert shown.startswith("<pre>&lt;VAE fit") and "Diagnosis: ok" in shown and "latent=2" in shown
 
 
-@pytest.mark.slow
 def test_a_fit_has_only_the_methods_that_suit_it(table_fit):
     assert not hasattr(table_fit, "predict")
     assert not hasattr(brief(zoo.BNN(), "map", animals(), target="kind", steps=1), "encode")

@@ -41,6 +41,7 @@ def with_gaps(rows):
     return holed
 
 
+@pytest.mark.slow
 def test_log_prob_is_the_marginal_of_the_observed_cells(linear):
     result, normal, rows, _ = linear
     np.testing.assert_allclose(result.log_prob(rows), normal.logpdf(rows), atol=0.05)
@@ -63,6 +64,7 @@ def test_impute_gives_the_conditional_mean_and_leaves_the_rest(linear):
     np.testing.assert_allclose(result.impute(holed[4:6]), filled[4:6], atol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["generate", "impute"])
 def test_draws_follow_the_conditional_normal(linear, how):
     result, normal, rows, _ = linear

@@ -24,6 +24,7 @@ def path(tmp_path_factory):
     return tmp_path_factory.mktemp("loader") / "fit.zoo"
 
 
+@pytest.mark.core
 @pytest.mark.parametrize(
     "model", sorted({*RECIPES, *VARIANTS, *(own.stem for own in FOLDER.glob("*.zoo"))})
 )

@@ -18,6 +18,7 @@ def classifier():
     return brief(zoo.BNN(hidden=(8,)), "mean-field", animals(), target="kind", steps=150, lr=0.05)
 
 
+@pytest.mark.slow
 def test_every_summary_is_of_one_distribution_in_the_user_s_units(regression):
     row = curved(1, seed=3)[0]
     prediction, grid = regression.predict(row), np.linspace(0, 220, 4001)
@@ -75,6 +76,7 @@ def test_every_form_of_one_outcome_gives_the_same_fit():
     assert all((other == first).all() for other in others)
 
 
+@pytest.mark.slow
 def test_classes_come_back_as_labels(classifier):
     table = animals(seed=1).set_axis(range(1000, 1300))
     prediction, scores = classifier.predict(table), classifier.evaluate(table)
@@ -104,6 +106,7 @@ def test_the_most_informative_rows_lie_at_the_boundary(classifier):
     ).abs().mean()
 
 
+@pytest.mark.slow
 def test_several_outcomes_of_both_kinds_with_gaps():
     table = animals()
     table.loc[:20, "width"] = np.nan
@@ -133,6 +136,7 @@ def test_a_large_offset_keeps_its_precision():
     np.testing.assert_allclose(large.mean - 1e9, small.mean, atol=1e-4)
 
 
+@pytest.mark.slow
 def test_the_export_has_a_score_per_row_and_loo_applies_only_to_a_true_posterior():
     from zoo.diagnostics.arviz import _arviz
 

@@ -12,6 +12,8 @@ from tests.problems import animals, bars, brief, line
 from zoo.cli import main
 from zoo.results import exporting
 
+pytestmark = pytest.mark.core
+
 MARKUP = '<script>alert(1)</script> $\\frac{$ "&'
 
 

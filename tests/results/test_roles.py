@@ -55,6 +55,7 @@ def agrees(summary, names, values, errors):
     np.testing.assert_allclose(found["sd"], errors, rtol=0.2)
 
 
+@pytest.mark.slow
 def test_a_weight_of_two_is_the_row_given_twice_in_the_objective():
     table = everything(40)[["a", "b", "y"]]
     own = fit(zoo.BNN(hidden=(4,)), table, "map", **QUICK)
@@ -89,6 +90,7 @@ def test_nearly_collinear_columns_get_the_errors_of_least_squares():
     agrees(own.summary(), ["intercept", "a", "b", "square"], peer.params, peer.bse)
 
 
+@pytest.mark.slow
 def test_a_table_of_tallies_is_learned_by_the_default_network():
     cells = pd.MultiIndex.from_product([list("pqr"), [0, 1]], names=["kind", "y"]).to_frame(False)
     own = fit(zoo.BNN(), cells.assign(n=[900, 100, 500, 500, 200, 800]), sample_weight="n")
@@ -96,6 +98,7 @@ def test_a_table_of_tallies_is_learned_by_the_default_network():
     np.testing.assert_allclose(probs, [0.1, 0.5, 0.8], atol=0.04)
 
 
+@pytest.mark.slow
 def test_poisson_regression_with_exposure_is_statsmodels():
     rng, table, mean = inputs(1500)
     table["kind"], table["e"] = rng.choice(list("pqr"), 1500), rng.uniform(100, 9000, 1500)
@@ -109,6 +112,7 @@ def test_poisson_regression_with_exposure_is_statsmodels():
     np.testing.assert_allclose(own.predict(table).mean, peer.fittedvalues, rtol=0.03)
 
 
+@pytest.mark.slow
 def test_a_censored_log_normal_is_its_maximum_likelihood():
     rng, table, mean = inputs(600)
     life, visit = np.exp(3 + mean + 0.8 * rng.normal(size=600)), np.exp(3 + rng.normal(size=600))
@@ -131,6 +135,7 @@ def test_a_censored_log_normal_is_its_maximum_likelihood():
     assert own.diagnose().ok
 
 
+@pytest.mark.slow
 def test_the_default_network_predicts_the_uncensored_outcome():
     rng, table, mean = inputs(800)
     life = 10 + 2 * mean + rng.normal(size=800)
@@ -141,6 +146,7 @@ def test_the_default_network_predicts_the_uncensored_outcome():
     assert np.abs(own.predict(table).quantile(0.5) - 10 - 2 * mean)[low].mean() < 0.2
 
 
+@pytest.mark.slow
 def test_an_ordered_outcome_is_statsmodels_ordered_logit():
     rng, table, mean = inputs(800)
     levels = ["poor", "fair", "good", "best"]
@@ -164,6 +170,7 @@ def test_an_ordered_outcome_is_statsmodels_ordered_logit():
         fit(zoo.BNN(likelihood="ordinal"), table.assign(y=table.y.astype(str)))
 
 
+@pytest.mark.slow
 def test_groups_are_statsmodels_mixed_model():
     table = shops()
     table["size"] = table.groupby("shop").a.transform("first")
@@ -183,6 +190,7 @@ def test_groups_are_statsmodels_mixed_model():
     np.testing.assert_allclose(new.std, np.hypot(tau, peer.scale**0.5), rtol=0.15)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["dropout", "map"])
 def test_a_network_covers_seen_and_new_groups(guide):
     table = shops(60, 30)
@@ -209,6 +217,7 @@ def test_a_group_is_held_out_whole_and_later_rows_after_earlier():
         assert len(held) and marks[kept].max() < marks[held].min()
 
 
+@pytest.mark.slow
 def test_a_drifting_series_does_not_flatter_itself():
     rng, table, mean = inputs(400)
     table = table.assign(day=np.arange(400), y=mean + rng.normal(0, 0.3, 400).cumsum())
@@ -222,6 +231,7 @@ def test_a_drifting_series_does_not_flatter_itself():
     assert errors.abs().mean() < 0.4 * table.y.std()  # The latest rows are learned in the end.
 
 
+@pytest.mark.slow
 def test_compare_holds_out_whole_groups_and_counts_weights():
     table = shops(20, 6)
     pairs, weights = {"line": (zoo.BNN(hidden=()), "map")}, np.where(table.shop < "s10", 2.0, 0.0)
@@ -231,6 +241,7 @@ def test_compare_holds_out_whole_groups_and_counts_weights():
     assert zoo.compare(pairs, wild, sample_weight=weights, **options).rmse.iloc[0] < 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("likelihood", ["auto", "log-normal", "normal"])
 def test_the_outcome_is_in_proportion_to_the_exposure(likelihood):
     table = everything()[["a", "b", "e", "y"]]
@@ -248,6 +259,7 @@ def test_the_outcome_is_in_proportion_to_the_exposure(likelihood):
     assert drawn.y.mean() == pytest.approx(100 * once.mean[0] / table.e[0], rel=0.15)
 
 
+@pytest.mark.slow
 def test_an_exposure_alone_is_no_signal():
     rng, table, _ = inputs(400)
     table["e"] = np.exp(rng.normal(2, 1, 400))
@@ -256,6 +268,7 @@ def test_an_exposure_alone_is_no_signal():
     assert own.diagnose()["signal"].passed is False
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [zoo.BNN(hidden=(4,)), zoo.DeepGP(inducing=6)], ids=["bnn", "gp"])
 @pytest.mark.parametrize("guide", [*guides.names(), "nuts"])
 def test_every_pair_takes_every_role_and_saves_them(model, guide, tmp_path):
@@ -271,6 +284,7 @@ def test_every_pair_takes_every_role_and_saves_them(model, guide, tmp_path):
     assert {role: own.settings[role] for role in ALL} == ALL
 
 
+@pytest.mark.slow
 def test_roles_may_be_values_beside_an_array_or_positions_in_it():
     table = everything().assign(day=np.arange(120.0), shop=np.arange(120) % 6)
     columns = ["a", "b", "day", "w", "e", "seen", "shop"]
@@ -285,6 +299,7 @@ def test_roles_may_be_values_beside_an_array_or_positions_in_it():
     np.testing.assert_allclose(own.predict(x).mean, by_name, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_a_file_gives_what_its_frame_does(tmp_path):
     table = everything().assign(shop=[f"{k % 6:03}" for k in range(120)])
     table.loc[5, ["y", "e", "shop"]] = np.nan  # A row with no outcome need say nothing else.
@@ -296,6 +311,7 @@ def test_a_file_gives_what_its_frame_does(tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("column", "rows", "value", "message"),
     [
@@ -340,6 +356,7 @@ def test_an_option_that_cannot_apply_is_refused(model, options, message):
         fit(model, everything(), **options)
 
 
+@pytest.mark.slow
 def test_each_outcome_has_its_own_likelihood_and_a_gap_costs_the_others_nothing():
     rng, table, mean = inputs(500)
     table["count"], table["grade"] = (
@@ -354,6 +371,7 @@ def test_each_outcome_has_its_own_likelihood_and_a_gap_costs_the_others_nothing(
     agrees(own.summary(), ["count: intercept", "count: a", "count: b"], peer.params, peer.bse)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [zoo.BNN(), zoo.BNN(hidden=(8,))], ids=["short", "staged"])
 def test_validation_rows_are_scored_and_never_learned(model):
     rng, table, mean = inputs(260)

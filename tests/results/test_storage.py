@@ -23,6 +23,7 @@ def result():
     return brief(zoo.BNN(), guide, animals(), target="length", members=2, validation="auto")
 
 
+@pytest.mark.slow
 def test_a_new_process_with_no_training_data_gives_the_same_predictions(result, tmp_path):
     result.save(tmp_path / "fit.zoo")
     row = {"width": 5.0, "legs": 8, "kind": "large"}

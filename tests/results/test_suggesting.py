@@ -23,6 +23,7 @@ def test_it_still_ranks_hopeless_candidates():
     assert (np.diff(log_improvement(-np.logspace(1, 8, 30), np.ones(30))) < 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("goal", "sign"), [("max", 1), ("min", -1)])
 def test_a_search_leaves_the_first_hill_for_the_higher_one(goal, sign):
     x = np.array([0.5, 1.5, 2.2, 3.0, 5.0])
@@ -32,6 +33,7 @@ def test_a_search_leaves_the_first_hill_for_the_higher_one(goal, sign):
     assert hills(x).max() > 1.95
 
 
+@pytest.mark.slow
 def test_a_batch_spreads_out_where_the_best_alone_would_huddle():
     x = np.array([0.0, 5.0, 10.0])
     found = fit(zoo.DeepGP(lengthscale=1, variance=1, noise=0.01), "auto", x, [0.1, 0.0, 0.2])
@@ -47,6 +49,7 @@ def test_a_network_suggests_too_even_if_saved_without_its_rows(guide, tmp_path):
     assert (loaded.suggest(candidates, 2)[0], loaded.suggest(candidates, goal="max")[0]) == (2, 1)
 
 
+@pytest.mark.slow
 def test_bad_requests_are_named():
     found = fit(zoo.DeepGP(), "auto", *line(10))
     for options, message in [({"n": 3}, "only 2"), ({"n": 0}, "n must"), ({"goal": 1}, "goal")]:

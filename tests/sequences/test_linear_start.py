@@ -43,6 +43,7 @@ def test_gaps_do_not_steepen_a_trend(missing):
     assert float(end - truth[-1]) == pytest.approx(40, rel=0.1)
 
 
+@pytest.mark.slow
 def test_an_untrained_fit_is_already_that_system_with_intervals_that_widen():
     new = disturbed(42, seed=1)
     run = fit(disturbed(600), target="y").simulate(new[2:], new[:2])
@@ -53,6 +54,7 @@ def test_an_untrained_fit_is_already_that_system_with_intervals_that_widen():
     assert np.corrcoef(paths[:, 30], paths[:, 31])[0, 1] > 0.6
 
 
+@pytest.mark.slow
 def test_layers_that_run_away_stay_near_the_linear_system():
     table = disturbed(600)
     result = fit(table, target="y")
@@ -70,6 +72,7 @@ def test_a_poor_linear_system_only_leads_if_it_remembers_more_than_a_window():
         assert built.network.linear.leads == leads
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("wandering", [False, True])
 def test_a_forecast_follows_a_trend_through_missing_times(wandering, tmp_path):
     noise = np.random.default_rng(0).normal(size=150)

@@ -21,6 +21,7 @@ def new():
     return linear(403, seed=1)
 
 
+@pytest.mark.slow
 def test_a_linear_system_is_simulated_with_intervals_that_cover(fitted, new):
     (table, truth), run = new, fitted.simulate(new[0][3:], new[0][:3])
     assert np.sqrt(np.mean((run.mean - truth[3:]) ** 2)) < 0.6 * NOISE
@@ -61,6 +62,7 @@ def test_doubt_grows_beyond_the_controls_seen(fitted):
     assert far > 5 * usual
 
 
+@pytest.mark.slow
 def test_diagnosis_plot_and_report(fitted, new, tmp_path):
     table = new[0][:100]
     assert fitted.diagnose().ok and "80 unseen steps" in fitted.diagnose()["signal"].message
@@ -99,6 +101,7 @@ def test_without_controls_shocks_build_up_along_a_sample():
     assert np.corrcoef(drawn[:, 40], drawn[:, 41])[0, 1] > 0.7
 
 
+@pytest.mark.slow
 def test_the_ends_that_are_held_out_are_not_trained_on_before_they_are_scored():
     table = linear(100)[0]
     shifted = pd.concat([table[:80], table[80:].assign(y=table["y"][80:] + 30)])

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import numpy as np
 import pyro
 import pyro.distributions as dist
+import pytest
 import torch
 from pyro.nn import PyroModule, PyroParam
 from torch import nn
@@ -97,6 +98,7 @@ def test_one_tensor_under_several_names(agree):
     assert agree(script) == 2 + 1
 
 
+@pytest.mark.slow
 def test_dropout_batch_norm_and_eval_mode(agree):
     def script(cls):
         net = nn.Sequential(nn.Linear(1, 4, bias=False), nn.BatchNorm1d(4), nn.Dropout(0.3))
@@ -113,6 +115,7 @@ def test_dropout_batch_norm_and_eval_mode(agree):
     assert agree(script) == 1 + 2 + 4
 
 
+@pytest.mark.slow
 def test_a_recurrent_module(agree):
     def script(cls):
         net = nn.LSTM(1, 1)
@@ -122,6 +125,7 @@ def test_a_recurrent_module(agree):
     assert agree(script) == 1
 
 
+@pytest.mark.slow
 def test_pyro_module_attributes(agree):
     class Model(PyroModule):
         def __init__(self):

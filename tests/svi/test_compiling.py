@@ -38,6 +38,7 @@ def test_compiled_steps_follow_pyro_and_repeat_from_the_cache(agree, monkeypatch
     assert [path.stat().st_mtime_ns for path in backends.cache_folder().glob("*.pt2")] == [built]
 
 
+@pytest.mark.core
 @pytest.mark.slow
 @pytest.mark.skipif(not backends.has_compiler(), reason="needs a C++ compiler")
 def test_a_compiled_step_hands_its_gradients_to_the_optimiser(agree):
@@ -47,6 +48,7 @@ def test_a_compiled_step_hands_its_gradients_to_the_optimiser(agree):
     assert agree(script, compile=True) == 4
 
 
+@pytest.mark.slow
 def test_without_a_compiler_it_says_so_once_at_a_fixed_step(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     monkeypatch.setattr(driver, "COMPILE_AFTER", 4)

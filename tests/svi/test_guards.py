@@ -154,6 +154,7 @@ def test_a_handler_around_the_step(falls_back):
     assert falls_back(script, "inside a Pyro handler") == 2
 
 
+@pytest.mark.slow
 def test_a_gradient_hook_added_later(falls_back):
     def script(cls):
         svi = build(cls)
@@ -198,6 +199,7 @@ def test_shapes_that_never_repeat(falls_back, monkeypatch):
     assert falls_back(script, "shapes change") == 0
 
 
+@pytest.mark.slow
 def test_the_occasional_pyro_step_catches_hidden_state(monkeypatch):
     monkeypatch.setattr(driver, "CHECK_EVERY", 3)
     monkeypatch.setattr(driver, "MOST_DISAGREEMENTS", 1)

@@ -12,6 +12,7 @@ from benchmarks.ordinary_models import MODELS
 from tests.svi.programs import DATA, build, steps
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_ordinary_models(agree, name):
     def script(cls):
@@ -23,6 +24,7 @@ def test_ordinary_models(agree, name):
     assert agree(script) == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("elbo", "vectorize"),
     [
@@ -108,6 +110,7 @@ def test_score_function_baselines(agree, baseline, particles, optimiser):
     assert agree(script) == 3 + 2
 
 
+@pytest.mark.slow
 def test_subsampled_parameters_and_gamma_draws(agree):
     def model(data):
         with pyro.plate("rows", len(data)) as rows:

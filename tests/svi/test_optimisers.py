@@ -100,6 +100,7 @@ def test_parameters_that_share_a_gradient_are_clipped_apart(agree):
     assert agree(script) == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimiser", [Adam, pyro.optim.RMSprop])
 def test_resuming_from_saved_state(agree, tmp_path, optimiser):
     def script(cls):
@@ -116,6 +117,7 @@ def test_resuming_from_saved_state(agree, tmp_path, optimiser):
     assert agree(script) == 4 + 3
 
 
+@pytest.mark.slow
 def test_options_and_gradients_set_by_hand(agree):
     def script(cls):
         svi = build(cls)

@@ -85,6 +85,7 @@ def test_every_stage_resumes_to_the_same_fit(short_stages, saves, tmp_path, monk
         assert sum(taken) == total - steps
 
 
+@pytest.mark.slow
 def test_a_run_in_time_order_resumes_to_the_same_fit(saves, tmp_path):
     options = {"checkpoint": tmp_path / "run", "time": 0, "steps": 40, "members": 2}
     whole = fit(zoo.BNN(), "auto", X, Y, **options)
@@ -148,6 +149,7 @@ def test_a_path_that_is_no_checkpoint_is_refused_before_training(tmp_path, monke
     assert not taken and (tmp_path / "notes").read_text() == "mine"
 
 
+@pytest.mark.slow
 def test_a_full_disk_keeps_the_last_checkpoint_and_the_training(saves, tmp_path, monkeypatch):
     path, write = tmp_path / "run", Path.write_bytes
 
@@ -163,6 +165,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_the_training(saves, tmp_path,
     assert path.read_bytes() == saves[100] and list(tmp_path.iterdir()) == [path]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "step", [110, pytest.param(380, marks=pytest.mark.slow), 990]
 )  # the first stage, the ladder, the last stage

@@ -39,6 +39,7 @@ def members(model, guide, count):
     return pairs, rows
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", guides.names())
 @pytest.mark.parametrize("model", PROBLEMS)
 def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide):
@@ -63,6 +64,7 @@ def test_traced_loss_and_gradient_equal_pyro_s_under_the_same_noise(model, guide
     torch.testing.assert_close(list(traced), list(eager), rtol=1e-4, atol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "guide", "count", "path"),
     [
@@ -108,6 +110,7 @@ def test_the_cache_serves_other_seeds_and_row_counts_and_changes_no_result(
     assert len(list(Path(os.environ["ZOO_CACHE"]).iterdir())) == 1
 
 
+@pytest.mark.slow
 def test_with_no_compiler_the_fit_is_traced_and_says_what_would_help(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     assert not backends.has_compiler()
@@ -124,6 +127,7 @@ def test_windows_are_standard_and_differ_from_step_to_step():
     assert torch.corrcoef(normal.T).fill_diagonal_(0).abs().max() < 0.16
 
 
+@pytest.mark.slow
 def test_a_seed_fixes_the_fit_and_leaves_the_user_s_generator_alone():
     before = copy.deepcopy(torch.get_rng_state())
     x, y = curved(60)

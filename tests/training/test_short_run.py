@@ -68,6 +68,8 @@ def test_scores_are_uncorrelated_and_chance_correlations_are_left_alone():
     assert torch.linalg.cond(features.whiten) < 2
 
 
+@pytest.mark.core
+@pytest.mark.slow
 def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():
     x, y = curved(300)
     noisy = fit(zoo.BNN(), "auto", x, y + 30 * np.random.default_rng(1).normal(size=300))
@@ -76,6 +78,7 @@ def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():
     assert noisy.settings["steps"] < 300 < clean.settings["steps"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("start", ["a fixed noise", "large counts", "a shifted output"])
 def test_a_start_that_scores_terribly_still_learns(start, monkeypatch):
     x, y = line(300, noise=0.1)
@@ -90,6 +93,7 @@ def test_a_start_that_scores_terribly_still_learns(start, monkeypatch):
     assert np.sqrt(np.mean(error**2)) < 0.06 * truth.std()
 
 
+@pytest.mark.slow
 def test_given_options_keep_their_meaning():
     given = {"steps": 37, "members": 3, "batch_size": 20, "lr": 0.003, "kl_weight": 0.5}
     result = fit(zoo.BNN(prior_scale=2), "mean-field", X, Y, validation=0.2, **given)
@@ -98,6 +102,7 @@ def test_given_options_keep_their_meaning():
     assert len(result.history["loss"]) == 37
 
 
+@pytest.mark.slow
 def test_ctrl_c_keeps_the_best_so_far_and_the_checkpoint_goes_on(tmp_path, monkeypatch):
     options = {"members": 2, "steps": 120}
     whole, path = fit(zoo.BNN(), "auto", X, Y, **options), tmp_path / "run"

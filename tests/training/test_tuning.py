@@ -15,6 +15,7 @@ from zoo.tuning.defaults import Options
 from zoo.tuning.stages import Plan
 
 
+@pytest.mark.slow
 def test_default_intervals_on_a_line_cover_and_widen_away_from_the_data():
     result = fit(zoo.BNN(), "auto", *line(500))
     assert 0.85 <= result.evaluate(*line(2000, seed=1))["coverage_90"] <= 0.95
@@ -35,6 +36,7 @@ def test_every_guide_follows_a_sine_with_defaults(guide):
     assert result.evaluate(between, np.sin(between))["rmse"] ** 2 < 0.1 * np.sin(x).var()
 
 
+@pytest.mark.slow
 def test_a_value_that_the_user_gives_is_kept():
     guide, recipe = partial(guides.BernoulliDropout, p=0.25), zoo.BNN(prior_scale=2, noise=3.0)
     x, y = curved()
@@ -61,6 +63,7 @@ def test_noise_that_would_be_memorised_gets_honest_intervals():
     assert raw.diagnose()["calibration"].passed is None
 
 
+@pytest.mark.slow
 def test_noise_may_depend_on_the_input():
     rng = np.random.default_rng(0)
     x = rng.uniform(0, 1, 800)
@@ -105,6 +108,7 @@ def test_each_likelihood_beats_a_normal_on_its_own_data(family):
     assert 0.86 < ours["coverage_90"] < 0.985
 
 
+@pytest.mark.slow
 def test_a_rounded_outcome_cannot_get_a_spike():
     x = np.linspace(-2, 2, 300)
     y = np.where(x > 0, 20.0, 10.0)
