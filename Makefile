@@ -2,23 +2,36 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt --editable
+# A file stays with one worker, so that its tests share their fits.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
-.PHONY: demo test test-slow test-gpu test-wheel lint
+.PHONY: demo docs figures test test-slow test-all test-gpu test-versions test-lowest test-newest lint
 
 demo: .venv/.installed
 	$(BIN)/zoo demo
 
+docs: .venv/.installed-dev
+	NO_MKDOCS_2_WARNING=1 $(BIN)/mkdocs build
+
+figures: .venv/.installed-dev
+	$(BIN)/python docs/tools/figures.py
+
 test: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.installed-dev
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 -m slow
+	$(PYTEST) -m slow
+
+test-all: .venv/.installed-dev
+	$(PYTEST)
 
 test-gpu: .venv/.installed-dev
 	$(BIN)/pytest tests/training/on_a_gpu.py
 
-test-wheel: .venv/.installed-dev
-	bash .ci/wheel
+test-versions: test-lowest test-newest
+
+test-lowest test-newest: test-%: .venv/.installed-dev
+	bash .ci/versions $*
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
