@@ -1,8 +1,10 @@
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from scipy import stats
 
+import zoo
 from zoo.models.families import FAMILIES
 from zoo.models.families.warping import looks_normal
 
@@ -46,6 +48,42 @@ def test_density_cdf_and_moments_agree_with_samples(name):
     step = float(family.step)
     grid = torch.arange(round(-20 / step), round(100 / step), dtype=torch.float64) * step
     assert float(one.log_prob(grid[:, None]).exp().sum()) * step == pytest.approx(1, abs=0.003)
+
+
+def matched(column, guessed=0.0):
+    """Scores that are far from standard Normal, and the cells of such scores after matching."""
+    family, f = cells(column, torch.zeros(1), 0.2)[0], torch.randn(40_000, 1, 1)
+    f = 0.5 + f.where(f < 0, 0.3 * f)
+    y = torch.tensor(column, dtype=torch.float32)[:, None]
+    family.match_margins(f, y, torch.zeros(len(y), 1, 1) + guessed)
+    return family, family(f)
+
+
+@pytest.mark.parametrize("name", COLUMNS)
+def test_matched_margins_reproduce_the_column_and_leave_a_density(name):
+    family, many = matched(COLUMNS[name])
+    drawn = many.sample().numpy().ravel()
+    drawn = drawn.round() if name == "counts" else drawn
+    assert stats.ks_2samp(drawn, COLUMNS[name]).statistic < 0.015
+    assert (family.scores.diff() > 0).all()
+    step, one = float(family.step), family(torch.full((1, 1, 1), 0.4))
+    grid = torch.arange(round(-20 / step), round(100 / step), dtype=torch.float64) * step
+    assert float(one.log_prob(grid[:, None]).exp().sum()) * step == pytest.approx(1, abs=0.003)
+
+
+def test_gaps_count_where_the_model_puts_them():
+    """A third of the rows are gaps, all thought to lie above the others' 99th percentile."""
+    seen = COLUMNS["skewed"]
+    family, many = matched(np.append(seen, np.full(1000, np.nan)), 2.8)
+    assert float((many.sample() < np.median(seen)).float().mean()) == pytest.approx(1 / 3, abs=0.01)
+    assert (family.scores.diff() > 0).all()
+
+
+def test_a_fits_samples_have_each_columns_distribution_however_short_it_was():
+    table = pd.DataFrame(COLUMNS)
+    fit = zoo.fit(zoo.VAE(), "mean-field", table, steps=20, validation=0, progress=False)
+    drawn = fit.generate(20_000, seed=0)
+    assert max(stats.ks_2samp(drawn[name], table[name]).statistic for name in table) < 0.025
 
 
 def test_a_far_value_has_a_finite_low_density():

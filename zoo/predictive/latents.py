@@ -66,7 +66,9 @@ class _Problem:
 
     def solve(self, chains: int, pool: int, streams: int) -> Chains:
         f, candidates, _ = self.decode(None, self.normals(pool, self.model.noise_size))
-        weights = self.log_likelihood(f).nan_to_num(-1e30, neginf=-1e30).softmax(2)
+        pieces = f.split(max(1, _CELLS // 8 // (len(self.rows) * f[0, :, 0].numel())), 2)
+        weights = torch.cat([self.log_likelihood(piece) for piece in pieces], 2)
+        weights = weights.nan_to_num(-1e30, neginf=-1e30).softmax(2)
         offsets = torch.rand(streams, len(self.draws), 1)
         levels = ((offsets + torch.randperm(chains)) / chains).to(weights)
         picks = torch.searchsorted(weights.cumsum(2), levels.repeat(len(weights) // streams, 1, 1))
@@ -137,7 +139,9 @@ class RowPosterior:
             self._seed = int(torch.randint(2**40, ()))
 
     def _over_rows(self, data: Batch, compute: Callable[[Solved], Tensor], each: int = 0) -> Tensor:
-        most = self._posterior.draws * max(self._pool, each, KEPT * self._chains)
+        # The pool is scored in pieces. Seeded draws depend on the rows that are taken together.
+        pool = self._pool if self._independent else self._pool // 8
+        most = self._posterior.draws * max(pool, each, KEPT * self._chains)
         size, parts = max(1, _CELLS // (most * self._width)), []
         for start in range(0, len(data), size):
             seed = self._seed + start * self._independent

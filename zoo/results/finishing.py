@@ -24,6 +24,7 @@ def complete(run: TrainingLoop, result: Result) -> None:
             # A sample of the rows stands for all of them.
             weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
             add_curvature(member, run.data, weight)
+            member.model.finish(member.draw, run.data)
     result.correction.apply(run.members)
     pool(run.members, run.data)
 

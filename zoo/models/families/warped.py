@@ -1,18 +1,20 @@
 """A family for numbers of any shape: skewed, multi-modal, heaped on some values, or counts."""
 
 import math
+from collections.abc import Iterable
 from typing import Any, ClassVar
 
 import numpy as np
 import pyro.distributions as dist
 import torch
 import torch.nn.functional as F
+from scipy import special
 from torch import Tensor
 from torch.distributions import constraints
 
 from zoo.models.families.base import Noise
 from zoo.models.families.continuous import Normal
-from zoo.models.families.warping import KNOTS, warp_of
+from zoo.models.families.warping import KNOTS, Warp, warp_of
 from zoo.runtime.lazy import cached_property
 
 _LOGISTIC_DEVIATION = math.pi / math.sqrt(3)
@@ -20,14 +22,11 @@ _LOGISTIC_DEVIATION = math.pi / math.sqrt(3)
 
 def _interpolate(at: Tensor, knots: Tensor, heights: Tensor) -> Tensor:
     """Each column of `at` (..., columns) through its own row of knots, and straight on beyond."""
-    at, knots, heights = at.to(knots.dtype), knots.flatten(), heights.flatten()
-    left = (KNOTS * torch.arange(at.shape[-1], device=at.device)).expand(at.shape)
-    # Bisection by hand, which the compiler fuses and `searchsorted` would keep it from doing.
-    for power in reversed(range(KNOTS.bit_length() - 1)):
-        further = left + 2**power
-        left = torch.where(knots[further] < at, further, left)
+    flat = at.to(knots.dtype).reshape(-1, len(knots)).T.contiguous()
+    left = (torch.searchsorted(knots, flat) - 1).clamp(0, KNOTS - 2)
     slopes = heights.diff() / knots.diff().clamp(min=1e-30)
-    return heights[left] + slopes[left] * (at - knots[left])
+    found = heights.gather(1, left) + slopes.gather(1, left) * (flat - knots.gather(1, left))
+    return found.T.reshape(at.shape)
 
 
 class Warped(Normal):
@@ -51,12 +50,35 @@ class Warped(Normal):
         self.register_buffer("step", torch.full((columns,), 1e-4, dtype=torch.float64))
 
     def start_from(self, y: Tensor) -> None:
-        rows = y[:: 1 + len(y) // 20_000].cpu().numpy()
-        buffers = self.values, self.scores, self.snapped, self.step
-        for buffer, parts in zip(buffers, zip(*map(warp_of, rows.T), strict=True), strict=True):
-            buffer[:] = torch.as_tensor(np.array(parts))
+        self._hold(map(warp_of, y[:: 1 + len(y) // 20_000].cpu().numpy().T))
         if self.learned:
             self.log_noise.data[:], self.floor[:] = math.log(0.5), 0.01
+
+    def match_margins(self, f: Tensor, y: Tensor, guessed: Tensor) -> None:
+        """Replace T by G⁻¹∘F, with F the rows' distribution and G that of the model's scores.
+
+        The rest of the model then supplies only the dependence between columns: their copula.
+        `f` holds the outputs of many new rows, and `guessed` those of the rows `y`.
+        """
+        drawn, guessed = (self(own).scores().double().cpu().numpy() for own in (f, guessed))
+        levels = np.linspace(-3.5, 3.5, 57)
+        shifts = np.quantile(drawn, special.ndtr(levels), axis=0).T - levels
+        warps = []
+        for at, column in enumerate(y.cpu().numpy().T):
+            new, gaps = warp_of(column, fine=True), np.isnan(column)
+            # Gaps need not be typical of the column, so each counts where the model puts it.
+            before = np.interp(new.values, self.values[at].cpu(), self.scores[at].cpu())
+            below = np.sort(guessed[gaps, at]).searchsorted(before)
+            edged = new.scores.clip(-5, 5)
+            share = (special.ndtr(edged) * (~gaps).sum() + below) / len(column)
+            scores = special.ndtri(share) + new.scores - edged
+            warps.append(new._replace(scores=scores + np.interp(scores, levels, shifts[at])))
+        self._hold(warps)
+
+    def _hold(self, warps: Iterable[Warp]) -> None:
+        buffers = self.values, self.scores, self.snapped, self.step
+        for buffer, parts in zip(buffers, zip(*warps, strict=True), strict=True):
+            buffer[:] = torch.as_tensor(np.array(parts))
 
     def warp(self, y: Tensor) -> Tensor:
         return _interpolate(y, self.values, self.scores)
@@ -102,23 +124,26 @@ class _WarpedLogistic(dist.TorchDistribution):
         ends = F.softplus(start) + F.softplus(-start - width)
         return (-torch.expm1(-width)).log() - step.log().to(self.loc) - ends
 
-    def _at(self, noise: Tensor | float) -> Tensor:
-        family, score = self.family, self.loc + self.scale * noise
-        return _interpolate(score, family.scores, family.snapped).to(self.loc)
+    def _at(self, score: Tensor) -> Tensor:
+        return _interpolate(score, self.family.scores, self.family.snapped).to(self.loc)
+
+    def scores(self, sample_shape: Any = ()) -> Tensor:
+        """Draws of T(y)."""
+        uniform = torch.rand(self._extended_shape(sample_shape), device=self.loc.device)
+        return (self.loc + self.scale * torch.logit(uniform, eps=1e-7)).detach()
 
     def sample(self, sample_shape: Any = ()) -> Tensor:
-        uniform = torch.rand(self._extended_shape(sample_shape), device=self.loc.device)
-        return self._at(torch.logit(uniform, eps=1e-7)).detach()
+        return self._at(self.scores(sample_shape))
 
     @cached_property
     def _moments(self) -> tuple[Tensor, Tensor]:
         """By the trapezoid rule over the noise, measured from the median."""
         nodes = torch.linspace(-8, 8, 41)
         weights = F.normalize(nodes.sigmoid() * (-nodes).sigmoid(), 1, 0)
-        median = self._at(0.0)
+        median = self._at(self.loc)
         first, second = torch.zeros_like(median), torch.zeros_like(median)
         for node, weight in zip(nodes.tolist(), weights.tolist(), strict=True):
-            offset = self._at(node) - median
+            offset = self._at(self.loc + self.scale * node) - median
             first, second = first + weight * offset, second + weight * offset.square()
         return median + first, (second - first.square()).clamp(min=0)
 

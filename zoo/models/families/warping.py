@@ -5,9 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
-_HEAPS, _BINS = 88, 24
+_HEAPS, _BINS, _ROWS_PER_BIN = 88, 24, 25
 KNOTS = 257
-"""Room for two for each heap and three for each bin. They make a power of two of pieces."""
+"""Room for two for each heap and three for each bin. Saved fits hold this many."""
 
 
 class Warp(NamedTuple):
@@ -28,21 +28,28 @@ def looks_normal(column: np.ndarray) -> bool:
     scores = (known - known[0]) / (known[-1] - known[0])
     scores = (scores - scores.mean()) / scores.std()
     distance = np.abs(special.ndtr(scores) - (np.arange(len(known)) + 0.5) / len(known)).max()
-    return bool(distance < max(0.07, 0.9 / np.sqrt(len(known))) and np.abs(scores).max() < 7)
+    return bool(distance < 0.9 / np.sqrt(len(known)) and np.abs(scores).max() < 7)
 
 
-def warp_of(column: np.ndarray) -> Warp:
-    """From a histogram with spikes at the heaps: values that repeat more than chance explains."""
+def warp_of(column: np.ndarray, fine: bool = False) -> Warp:
+    """From a histogram with spikes at the heaps: values that repeat more than chance explains.
+
+    A network learns best through a smooth warp. A `fine` one follows the values closely.
+    """
     values, counts = np.unique(column[~np.isnan(column)].astype(float), return_counts=True)
     if len(values) < 2:
         values, counts = (values[0] if len(values) else 0) + np.array([0.0, 1.0]), np.ones(2, int)
     spread = np.sqrt(np.cov(values, fweights=counts, bias=True))
     step = max(float(np.diff(values).min()), 1e-4 * float(spread))
     heaped = _heaped(values, counts, step)
-    edges, below = _histogram(values, counts - heaped, step)
-    heaps, sizes = values[heaped > 0], heaped[heaped > 0]
+    heaps, sizes, rest = values[heaped > 0], heaped[heaped > 0], counts - heaped
     half = 0.499 * step  # so that neighbouring heaps share no knot
-    knots = np.unique(np.concatenate([edges, heaps - half, heaps + half]))
+    bins = int(np.clip(1.5 * rest.sum() ** (1 / 3), 2, _BINS))
+    for extra in range(min(int(rest.sum()) // _ROWS_PER_BIN, KNOTS) * fine, -1, -1):
+        edges, below = _histogram(values, rest, step, bins, extra)
+        knots = np.unique(np.concatenate([edges, heaps - half, heaps + half]))
+        if len(knots) <= KNOTS - 2:
+            break
     inside = (knots[:, None] - heaps + half) / (2 * half)
     mass = np.interp(knots, edges, below) + inside.clip(0, 1) @ sizes
     scores = special.ndtri((mass + 0.5) / (mass[-1] + 1))
@@ -74,11 +81,19 @@ def _heaped(values: np.ndarray, counts: np.ndarray, step: float) -> np.ndarray:
     return excess
 
 
-def _histogram(values: np.ndarray, weights: np.ndarray, step: float) -> tuple[np.ndarray, ...]:
-    """Edges at evenly spaced Normal scores and around wide empty stretches, and the mass below."""
+def _histogram(
+    values: np.ndarray, weights: np.ndarray, step: float, bins: int, extra: int
+) -> tuple[np.ndarray, ...]:
+    """Edges, and the mass below each.
+
+    They stand at evenly spaced Normal scores, at `extra` evenly spaced shares of the rows, and
+    around wide empty stretches.
+    """
     total = weights.sum()
-    bins = int(np.clip(1.5 * total ** (1 / 3), 2, _BINS))
     levels = special.ndtr(np.linspace(-1, 1, bins + 1)[1:-1] * special.ndtri(1 - 1 / (total + 3)))
+    even = np.linspace(0, 1, extra + 1)[1:-1]
+    if len(even):
+        levels = np.append(even, levels[np.abs(levels - 0.5) > 0.5 - even[0] / 2])
     starts = np.searchsorted(weights.cumsum(), levels * total, "right")
     starts = np.arange(len(values)) if len(values) <= _BINS else np.unique([0, *starts])
     starts = starts[starts < len(values)]
