@@ -14,9 +14,18 @@ ROOT = Path(__file__).parents[1]
 TUTORIALS = sorted((ROOT / "tutorials").glob("[0-9]*.py"))
 OWN_DATA = {
     "01": "FILE, TARGET = 'own.csv', 'kind'",
+    "02": "import pandas as pd\nCUT, LEVEL = 2021, 12\n"
+    "DATA = zoo.read('own.csv')['length'].set_axis(pd.date_range('2019', periods=120, freq='W'))",
     "03": "DATA, TARGET, GUIDES = zoo.read('own.csv'), 'length', ['map']",
     "04": "IMAGES, LABELS = zoo.read('own').images, zoo.read('own').labels\n"
     "TABLE, LABEL, NUMBER = zoo.read('own.csv'), 'kind', 'length'",
+    "05": "TABLE, LABEL = zoo.read('own.csv'), 'kind'",
+    "06": "own = zoo.read('own.csv')[['length', 'legs']]\n"
+    "TRAIN, TEST, TARGET, CONTROL = own[:80], own[80:], 'length', 'legs'",
+    "07": "IMAGES, LABELS = zoo.read('own').images, zoo.read('own').labels",
+    "08": "TRIAL = zoo.read('own.csv').set_axis(['response', 'width', 'dose', 'clinic'], axis=1)",
+    "09": "POLICIES, COLUMN, TRUTH = zoo.read('own.csv'), 'width', None\n"
+    "ROLES = {'target': 'legs', 'exposure': 'length', 'group': 'kind'}",
 }
 
 pytestmark = pytest.mark.slow

@@ -18,16 +18,18 @@ import zoo
 
 MODEL = zoo.BNN(hidden=(64, 64, 64))  # try activation="tanh", which levels off far from the data
 GUIDE = "dropout"
+# Any series with dates as its index, the year in which training ends, and a level of interest.
 DATA = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
+CUT, LEVEL = 1986, 380
 STEPS = 30 if os.environ.get("ZOO_TINY") else 3000
 
 # %% [markdown]
 # ## Train on the past
 
 # %%
-year, ppm = (DATA.index.year + (DATA.index.month - 0.5) / 12).to_numpy(), DATA.to_numpy()
-past = year < 1986
-fit = zoo.fit(MODEL, GUIDE, year[past], ppm[past], steps=STEPS, members=1)
+year, value = (DATA.index.year + DATA.index.day_of_year / 366).to_numpy(), DATA.to_numpy()
+past = year < CUT
+fit = zoo.fit(MODEL, GUIDE, year[past], value[past], steps=STEPS, members=1)
 print(fit.diagnose())
 
 # %% [markdown]
@@ -37,16 +39,16 @@ print(fit.diagnose())
 # line is one whole function, and they fan out once the data ends.
 
 # %%
-grid = np.linspace(1955, 2010, 300)
+grid = year[0] + np.ptp(year) * np.linspace(-0.07, 1.2, 300)
 figure, axes = plt.subplots(1, 2, figsize=(10, 4), sharey=True, layout="constrained")
 for ax, weights in zip(axes, ["mean", "draws"], strict=True):
     prediction = fit.predict(grid, weights=weights)
     ax.fill_between(grid, *prediction.interval(0.9), alpha=0.3, label="90% interval")
     ax.plot(grid, prediction.functions[::10].T, color="C0", linewidth=0.4)
-    ax.plot(year[past], ppm[past], "k.", markersize=2, label="training")
-    ax.plot(year[~past], ppm[~past], "C3.", markersize=2, label="later")
+    ax.plot(year[past], value[past], "k.", markersize=2, label="training")
+    ax.plot(year[~past], value[~past], "C3.", markersize=2, label="later")
     ax.set(title=f'weights="{weights}"', xlabel="year")
-axes[0].set(ylabel="CO₂, ppm")
+axes[0].set(ylabel=DATA.name)
 axes[0].legend()
 figure.savefig("02_draws.png")
 
@@ -57,7 +59,7 @@ figure.savefig("02_draws.png")
 # `epistemic_std` is its doubt about the weights, and that is what grows with distance.
 
 # %%
-print(fit.predict([1970, 1985, 1995, 2010]).to_frame().round(1))
+print(fit.predict(grid[74::75]).to_frame().round(1))
 
 # %% [markdown]
 # ## Doubt is no guarantee
@@ -67,7 +69,7 @@ print(fit.predict([1970, 1985, 1995, 2010]).to_frame().round(1))
 # `diagnose` warns of that from the inputs alone.
 
 # %%
-print("coverage of later years:", fit.evaluate(year[~past], ppm[~past])["coverage_90"])
+print("coverage of later years:", fit.evaluate(year[~past], value[~past])["coverage_90"])
 print(fit.diagnose(year[~past]))
 
 # %% [markdown]
@@ -79,8 +81,8 @@ print(fit.diagnose(year[~past]))
 # is why its fan is wider than the network's. It starts narrower, since it learns the cycle.
 
 # %%
-record = DATA.rename_axis("month").reset_index()
-gp = zoo.fit(zoo.DeepGP(), "auto", record[past], target="co2", time="month")
+record = DATA.rename_axis("date").reset_index()
+gp = zoo.fit(zoo.DeepGP(), "auto", record[past], target=DATA.name, time="date")
 print("coverage of later years:", gp.evaluate(record[~past])["coverage_90"])
 gp.plot(record[~past]).savefig("02_forecast.png")
 
@@ -92,4 +94,4 @@ gp.plot(record[~past]).savefig("02_forecast.png")
 print(gp.diagnose())
 ahead = gp.forecast(240)
 print(ahead.to_frame()[["mean", "low", "high"]][11::60].round(1))
-print("chance of passing 380 ppm by 2005:", (ahead.sample(1000, seed=0).max(1) > 380).mean())
+print(f"chance of passing {LEVEL} by then:", (ahead.sample(1000, seed=0).max(1) > LEVEL).mean())

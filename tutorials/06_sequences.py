@@ -27,7 +27,8 @@ def spring(steps, seed):
 
 MODEL = zoo.RecurrentGP(layers=1, lags=5, horizon=20)
 GUIDE = "auto"
-TRAIN, TEST, TARGET = [spring(300, 0), spring(200, 1)], spring(160, 2), "position"
+TRAIN, TEST = [spring(300, 0), spring(200, 1)], spring(160, 2)
+TARGET, CONTROL, LEVEL = "position", "voltage", 1.3
 STEPS = 5 if os.environ.get("ZOO_TINY") else 1000
 
 # %% [markdown]
@@ -46,17 +47,21 @@ print(fit.evaluate(TEST))
 
 # %%
 history, future = TEST[:10], TEST[10:]
+recorded = future.drop(columns=TARGET)
+low, high = TEST[CONTROL].min(), TEST[CONTROL].max()
+thirds = np.arange(len(future)) * 3 // len(future)
+staircase = low + (high - low) * np.array([0.5, 0.75, 1.5])[thirds]
 plans = {
-    "a new recording": future[["voltage"]],
-    "beyond the training range": pd.DataFrame({"voltage": np.repeat([0.0, 1.0, 4.0], 50)}),
+    "a new recording": recorded,
+    "beyond the training range": recorded.assign(**{CONTROL: staircase}),
 }
 figure, axes = plt.subplots(2, figsize=(9, 6), sharex=True, layout="constrained")
 steps = np.arange(len(future))
 for ax, (title, plan) in zip(axes, plans.items(), strict=True):
     run = fit.simulate(plan, history=history)
     ax.fill_between(steps, *run.interval(0.9), alpha=0.3, label="90% interval")
-    ax.plot(steps, run.mean, label="simulated position")
-    ax.step(steps, plan["voltage"], color="grey", linewidth=0.8, label="voltage")
+    ax.plot(steps, run.mean, label=f"simulated {TARGET}")
+    ax.step(steps, plan[CONTROL], color="grey", linewidth=0.8, label=CONTROL)
     ax.set(title=title)
 axes[0].plot(steps, future[TARGET], "k.", markersize=3, label="measured")
 axes[0].legend(ncols=4, fontsize=8)
@@ -69,6 +74,6 @@ figure.savefig("06_spring.png")
 # Each sample is one whole future, so any question about the path is a count over samples.
 
 # %%
-futures = fit.simulate(plans["a new recording"], history=history).sample(500, seed=0)
-print("chance of passing 1.3 at some step:", (futures.max(axis=1) > 1.3).mean())
-print("the highest measured position:", future[TARGET].max().round(2))
+futures = fit.simulate(recorded, history=history).sample(500, seed=0)
+print(f"chance of passing {LEVEL} at some step:", (futures.max(axis=1) > LEVEL).mean())
+print(f"the highest measured {TARGET}:", future[TARGET].max().round(2))

@@ -30,8 +30,8 @@ SHORT = {"steps": 10 if TINY else 300, "members": 1, "validation": 0, "progress"
 
 # %%
 rng = np.random.default_rng(0)
-pool, test = np.split(rng.permutation(len(IMAGES)), [1200])
-one_of_each = [pool[LABELS[pool] == digit][0] for digit in range(10)]
+pool, test = np.split(rng.permutation(len(IMAGES)), [len(IMAGES) * 2 // 3])
+one_of_each = pool[np.unique(LABELS[pool], return_index=True)[1]]
 figure, ax = plt.subplots(layout="constrained")
 for strategy in ["at random", "by mutual information", "diverse"]:
     known, curve = list(one_of_each), {}

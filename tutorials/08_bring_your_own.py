@@ -21,7 +21,7 @@ import zoo
 warnings.simplefilter("default", zoo.Notice)  # two fits below earn one
 STEPS = 30 if os.environ.get("ZOO_TINY") else None
 
-# A simulated trial. Put your own table, or its path, here.
+# A simulated trial. Put your own table here, and name its columns in the models below.
 rng = np.random.default_rng(1)
 at = np.concatenate([np.arange(10), rng.choice(10, 50, p=np.arange(1, 11) / 55)])
 TRIAL = pd.DataFrame({"clinic": np.array(list("ABCDEFGHIJ"))[at], "dose": rng.uniform(0, 400, 60)})
@@ -95,7 +95,8 @@ print(pd.DataFrame({name: own.summary()["sd"].head(4) for name, own in fits.item
 # so its interval is wider.
 
 # %%
-new = pd.DataFrame({"dose": [200, 200], "clinic": ["J", "Z"]}, index=["known", "new"])
+clinics = {"known": TRIAL["clinic"].mode()[0], "new": "a new clinic"}
+new = pd.DataFrame({"dose": TRIAL["dose"].median(), "clinic": clinics})
 print(fit.predict(new).to_frame())
 fit.plot().savefig("08_trial.png")
 fit.report("08_trial.html")

@@ -29,10 +29,8 @@ POLICIES["broker"], POLICIES["years"] = rng.integers(40, size=n), rng.uniform(0.
 log_rate = 0.008 * (POLICIES.power - 100) + 0.4 * (POLICIES.area == "city") - 1.4
 log_rate += rng.normal(0, 0.25, 40)[POLICIES.broker]
 POLICIES["claims"] = rng.poisson(POLICIES.years * np.exp(log_rate) * age_risk(POLICIES.age))
-ROLES = {"target": "claims", "exposure": "years", "group": "broker"}
-
-cut = len(POLICIES) * 3 // 4
-train, test = POLICIES[:cut], POLICIES[cut:]
+ROLES, COLUMN = {"target": "claims", "exposure": "years", "group": "broker"}, "age"
+TRUTH = np.exp(log_rate).mean() * age_risk(pd.Series(range(18, 85), range(18, 85)))  # or None
 
 # %% [markdown]
 # ## Coefficients
@@ -42,6 +40,8 @@ train, test = POLICIES[:cut], POLICIES[cut:]
 # With no hidden layer this is a Poisson regression, and its coefficients are log rate ratios.
 
 # %%
+cut = len(POLICIES) * 3 // 4
+train, test = POLICIES[:cut], POLICIES[cut:]
 line = zoo.fit(zoo.BNN(hidden=(), likelihood="poisson"), "auto", train, **ROLES, steps=STEPS)
 print(line.summary().head(9).round(3))
 
@@ -62,14 +62,15 @@ print(fit.importance(test).round(3))
 # With a year's exposure for all, it is the claims expected in a year.
 
 # %%
-one_year = test.assign(years=1.0)
+one_year = test.assign(**{ROLES["exposure"]: 1.0})
 figure, ax = plt.subplots(figsize=(6, 3.6), layout="constrained")
 for name, own in (("line", line), ("network", fit)):
-    curve = own.effect("age", one_year)
-    ax.fill_between(curve["age"], curve["low"], curve["high"], alpha=0.25)
-    ax.plot(curve["age"], curve["mean"], label=name)
-ax.plot(curve["age"], np.exp(log_rate[cut:]).mean() * age_risk(curve["age"]), "k--", label="truth")
-ax.set(xlabel="age", ylabel="claims a year")
+    curve = own.effect(COLUMN, one_year)
+    ax.fill_between(curve[COLUMN], curve["low"], curve["high"], alpha=0.25)
+    ax.plot(curve[COLUMN], curve["mean"], label=name)
+if TRUTH is not None:
+    ax.plot(TRUTH, "k--", label="truth")
+ax.set(xlabel=COLUMN, ylabel=f"{ROLES['target']} for a unit of exposure")
 ax.legend(frameon=False)
 figure.savefig("09_age.png")
 
@@ -83,7 +84,8 @@ figure.savefig("09_age.png")
 # learns new rows from where the fit stands, and returns a new fit.
 
 # %%
-quote = pd.DataFrame({"age": 20, "power": 140, "area": "city", "colour": "red", "broker": [3, 99]})
-prediction = fit.predict(quote.assign(years=1.0))
+quote = one_year.iloc[[0, 0]].drop(columns=ROLES["target"])
+quote[ROLES["group"]] = [train[ROLES["group"]].iloc[0], "a new one"]
+prediction = fit.predict(quote)
 print(prediction.to_frame().assign(any_claim=1 - prediction.cdf(0)))
 fit.update(test).report("09_claims.html")
