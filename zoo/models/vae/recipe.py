@@ -111,6 +111,9 @@ class VAE(NetworkRecipe):
         usual = dense and self.hidden == "auto" and not compact
         plenty = bool(image) and layout.inputs is None and layout.rows > MANY_IMAGES
         latent = 32 if columns > 200 else min(16, 2 * columns) if many else min(8, columns + 1)
+        if image and layout.inputs is not None:
+            # A wider latent also carries what the inputs say, and then overrules them.
+            latent = 5 * image[0]
         chosen: dict[str, Any] = {
             "residual": usual and layout.inputs is None and (plenty or not image),
             "latent": latent,
