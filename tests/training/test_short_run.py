@@ -68,7 +68,6 @@ def test_scores_are_uncorrelated_and_chance_correlations_are_left_alone():
     assert torch.linalg.cond(features.whiten) < 2
 
 
-@pytest.mark.core
 @pytest.mark.slow
 def test_a_noisy_table_stops_soon_and_a_clean_one_goes_on():
     x, y = curved(300)

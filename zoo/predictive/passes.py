@@ -83,6 +83,6 @@ def _linearised(function: Function, mode: Weights, weights: Weights, *arguments:
     mode = {name: value.detach().expand_as(weights[name]).clone() for name, value in mode.items()}
     offsets = {name: weights[name] - mode[name] for name in mode}
     with warnings.catch_warnings():
-        warnings.simplefilter("ignore", DeprecationWarning)  # torch's own use of TorchScript
+        warnings.filterwarnings("ignore", "`torch.jit.script")  # torch's own use of it
         found = torch.func.jvp(lambda at: function(weights | at, *arguments), (mode,), (offsets,))
     return found[0] + found[1]
