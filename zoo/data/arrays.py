@@ -1,17 +1,21 @@
 """Arrays for a user's own network, which keep their shape and every column."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from zoo.contracts import Parts
 from zoo.data.messages import listing
 from zoo.data.reading.folders import LabelledImages
 from zoo.data.reading.sources import is_numeric, native
 from zoo.errors import DataError
+
+if TYPE_CHECKING:  # Reading data imports no torch.
+    from zoo.contracts import Parts
+
+LABELS = ("labels", "label")
 
 
 @dataclass(frozen=True)
@@ -75,7 +79,7 @@ def are_named(data: Any) -> bool:
 class NamedArrays:
     """A dict of arrays, laid side by side in flat rows of float32. Nothing is standardised."""
 
-    parts: Parts
+    parts: "Parts"
 
     @classmethod
     def of(cls, data: Mapping[str, Any]) -> "NamedArrays":
@@ -124,3 +128,14 @@ class NamedArrays:
             if len(own) != len(first := arrays[names[0]]):
                 raise DataError(f"{name!r} has {len(own)} rows, but {names[0]!r} {len(first)}.")
         return arrays
+
+
+def labelled(x: Any, names: Collection[str] | None) -> tuple[Any, Any]:
+    """A dict's inputs, and its entries with these names. None stands for `labels` or `label`."""
+    if not isinstance(x, dict):
+        return x, None
+    found = [name for name in (LABELS if names is None else names) if name in x]
+    y = {name: x[name] for name in found[: 1 if names is None else None]}
+    if len(y) == 1 and np.ndim(only := y[found[0]]) > 1:
+        y = only
+    return {name: own for name, own in x.items() if name not in found}, y if found else None

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.data import roles
-from zoo.data.arrays import Arrays, NamedArrays
+from zoo.data.arrays import Arrays, NamedArrays, labelled
 from zoo.data.columns.column import Column
 from zoo.data.columns.table import Table
 from zoo.data.images import Images
@@ -17,7 +17,6 @@ from zoo.data.reading.sources import named, native
 from zoo.data.roles import Values
 from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import find, require
-from zoo.data.streaming.examples import labelled
 from zoo.errors import DataError
 
 Codec = Table | Images

@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from zoo.contracts import Batch, Layout, Parts
 from zoo.data import Column, Images, Schema, Table, prepare
-from zoo.data.arrays import Arrays, NamedArrays, are_named
+from zoo.data.arrays import Arrays, NamedArrays, are_named, labelled
 from zoo.data.columns.gaps import trees_of
 from zoo.data.messages import listing
 from zoo.data.reading.files import several
 from zoo.data.reading.sources import is_numeric, native
 from zoo.data.rules.ruled import RuledTable
 from zoo.data.spelling import require
-from zoo.data.streaming.examples import labelled, taken
+from zoo.data.streaming.examples import taken
 from zoo.data.streaming.scratch import ScratchFile
 from zoo.errors import DataError, notify
 from zoo.models.calling import outputs_of

@@ -14,13 +14,13 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from zoo.data.arrays import labelled
 from zoo.data.reading.sources import native
 from zoo.errors import DataError
 from zoo.runtime.files import cache_folder
 
 Values = np.ndarray | dict[str, np.ndarray]
 """With the examples on the first axis."""
-LABELS = ("labels", "label")
 _AT_ONCE = 64
 _KEPT_OPTIONS = (
     *("num_workers", "timeout", "worker_init_fn", "multiprocessing_context"),
@@ -46,17 +46,6 @@ def joined(pieces: Sequence[Any]) -> Any:
 
 def columns_of(values: Values) -> list[np.ndarray]:
     return [*values.values()] if isinstance(values, dict) else [values]
-
-
-def labelled(x: Values, names: Collection[str] | None) -> tuple[Values, Any]:
-    """A dict's inputs, and its entries with these names. None stands for `labels` or `label`."""
-    if not isinstance(x, dict):
-        return x, None
-    found = [name for name in (LABELS if names is None else names) if name in x]
-    y = {name: x[name] for name in found[: 1 if names is None else None]}
-    if len(y) == 1 and np.ndim(only := y[found[0]]) > 1:
-        y = only  # type: ignore[assignment]
-    return {name: own for name, own in x.items() if name not in found}, y if found else None
 
 
 class Examples:
