@@ -20,6 +20,7 @@ import zoo
 from benchmarks.cifar import arguments, images, settled
 from benchmarks.harness import Ledger, resident
 
+STRENGTHS = (0.003, 0.01, 0.03, 0.1)
 KNOWN = 8
 """The other classes, the last in the alphabet, are left out of training."""
 MEAN, STD = torch.tensor([[0.485, 0.456, 0.406], [0.229, 0.224, 0.225]])[..., None, None]
@@ -68,19 +69,15 @@ def peer_probs(x: Tensor, y: Tensor, new: Tensor) -> dict[str, np.ndarray]:
     """A cross-validated logistic head, and laplace-torch around it with its usual predictive."""
     from laplace import Laplace
 
-    options = {"Cs": np.logspace(-3, 1, 9), "cv": 3, "scoring": "neg_log_loss", "max_iter": 1000}
+    options = {"Cs": STRENGTHS, "cv": 3, "scoring": "neg_log_loss", "max_iter": 1000}
     logistic = LogisticRegressionCV(**options).fit(x.numpy(), y.numpy())
     found, head = {"logistic": logistic.predict_proba(new.numpy())}, nn.Linear(x.shape[1], KNOWN)
     weights = {"weight": logistic.coef_, "bias": logistic.intercept_}
     head.load_state_dict({name: torch.as_tensor(own) for name, own in weights.items()})
-    for structure in ("kron", "full"):
-        laplace = Laplace(nn.Sequential(head), "classification", "last_layer", structure)
-        laplace.fit(DataLoader(TensorDataset(x, y), 256))
-        laplace.optimize_prior_precision(
-            "glm", "marglik", n_steps=100 if structure == "kron" else 30
-        )
-        found[structure] = torch.cat([laplace(own) for own in new.split(256)]).numpy()
-    return found
+    laplace = Laplace(nn.Sequential(nn.Identity(), head), "classification", "last_layer", "kron")
+    laplace.fit(DataLoader(TensorDataset(x, y), 256))
+    laplace.optimize_prior_precision("glm", "marglik")
+    return found | {"laplace": torch.cat([laplace(own) for own in new.split(256)]).numpy()}
 
 
 def peers(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]:
@@ -145,7 +142,7 @@ TASKS = {"peers": peers, "head": head, "memory-10000": memory, "memory-100000": 
 def main() -> None:
     given = arguments(__doc__)
     given.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS)
-    given.add_argument("--side", type=int, default=96, help="to which the images are enlarged")
+    given.add_argument("--side", type=int, default=64, help="to which the images are enlarged")
     options = settled(given)
     ledger = Ledger(options.out / f"backbone-{options.side}.jsonl")
     for task in options.tasks:

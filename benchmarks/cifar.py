@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size(1 / 3, 16, 0.2, 2500, 64, 2e-3, 50),
+    "small": Size(1 / 4, 16, 0.2, 1500, 64, 2e-3, 32),
     "full": Size(1, 32, 0.5, 80_000, 128, 5e-4, 100),
 }
 

@@ -182,3 +182,9 @@ def test_outputs_with_no_logits_are_explained():
     module = Encoder(lambda f: {"states": f, "pooled": f})
     with pytest.raises(zoo.DataError, match="It gives states, pooled"):
         brief(zoo.BNN(network=module), "map", *sentences(20))
+
+
+def test_whole_numbers_are_classes_if_the_module_has_an_output_for_each():
+    x, codes = IMAGES.flatten(1), torch.arange(ROWS) % 5
+    fits = (brief(zoo.BNN(network=nn.Linear(36, n)), "map", x, codes, steps=1) for n in (5, 1))
+    assert [own.model.layout.classes for own in fits] == [(5,), (0,)]

@@ -140,6 +140,8 @@ class Adopted(Network):
         self._cuts = [frozenset([*chosen, *dict(self.module.named_parameters())])]
         """For each cut, the tensors that come after it."""
         self.has_backbone = bool(weights - self._cuts[0])
+        ranks = sorted(len(site.shape) for site in self.sites)
+        self.is_head = self.has_backbone and ranks in ([2], [1, 2]) and self._cuts[0] == {*chosen}
 
     def _choose(self, layers: Sequence[str] | None) -> Weights:
         """By their first names. With no layers named, what the user froze stays frozen."""

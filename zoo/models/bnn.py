@@ -27,6 +27,7 @@ _FEWEST_CENSORED_ROWS = 1000
 """For each row's outcome to have a shape of its own."""
 _WIDE_PRIOR = 5.0
 """The deviation of a regression's standardised coefficients."""
+_MOST_HEAD_WEIGHTS = 6000
 
 
 class BNNModel(NetworkProgram):
@@ -46,6 +47,11 @@ class BNNModel(NetworkProgram):
     def advanced(self, x: Tensor, shared: Weights | None = None) -> Tensor:
         # A new label is replaced by a known one in each draw.
         return x if self.layout.labels else self.network.advanced(x, shared)
+
+    def defaults(self) -> TrainingDefaults:
+        usual = super().defaults()
+        # A lone layer has one mode, and its steps are cheap enough to reach it.
+        return replace(usual, lr=5e-3, stage=1000) if self.network.is_head else usual
 
     def given(self, x: Tensor) -> Tensor:
         return x if x.dim() > len(self.layout.inputs or ()) + 2 else super().given(x)
@@ -268,8 +274,15 @@ class BNN(NetworkRecipe):
         )
         return plain and few and layout.standardized and layout.rows >= _ROWS_PER_INPUT * width
 
+    def _is_small_head(self, layout: Layout) -> bool:
+        """Features are so correlated that a guide which ignores it predicts worse than a point."""
+        if self.network is None:
+            return False
+        model = self.settle(layout).program(layout)
+        return model.network.is_head and model.sites.size <= _MOST_HEAD_WEIGHTS
+
     def usual_guide(self, layout: Layout) -> str:
-        if self._is_regression(layout):
+        if self._is_regression(layout) or self._is_small_head(layout):
             return "laplace-approximation"
         gated = self._gates(layout) and self.hidden != () and not layout.anchors
         blocks = self._filters(layout) and not layout.anchors

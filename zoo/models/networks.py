@@ -28,6 +28,8 @@ class Network(nn.Module):
     has_paths = False
     has_backbone = False
     """Whether some of its layers are frozen."""
+    is_head = False
+    """Whether all of them are, but for one dense layer."""
     takes_samples = False
     """Whether x may be (rows, samples, features), with any noise per row shared by its samples."""
     learning_rate = 0.01

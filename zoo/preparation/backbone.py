@@ -38,10 +38,17 @@ def run_once(
     rows = replace(rows, x=features)
     if rest is None:
         return rows, None
-    if isinstance(rest, Reread) and rest.changes:
-        return rows, replace(rest, advance=advance)
+    most = SAMPLE_CELLS // features[0].numel()
+    if isinstance(rest, Reread):
+        sample, others = np.split(rest.positions, [len(rows)])
+        others = np.random.default_rng(0).permutation(others)
+        rest = replace(rest, positions=np.concatenate([sample, others]))
+        if rest.changes:
+            rest = replace(rest, advance=advance)
+            more = np.arange(len(rows), min(most, len(rest.positions)))
+            return Batch.cat([rows, *_read(rest, more)]), rest
     count = rest.rows if isinstance(rest, ScratchFile) else len(rest.positions) // ranks.size
-    room = (SAMPLE_CELLS // features[0].numel() - len(rows)) // ranks.size
+    room = (most - len(rows)) // ranks.size
     scratch, kept = ScratchFile(rows, max(count - room, 0)), list[Batch]()
     closing.callback(scratch.close)
     for batch in _others(rest, len(rows), ranks):
@@ -53,10 +60,13 @@ def run_once(
 
 
 def _others(rest: ScratchFile | Reread, sampled: int, ranks: Ranks) -> Iterator[Batch]:
-    """This rank's share of the rows beyond the sample, in a random order."""
+    """This rank's share of the rows beyond the sample."""
     if isinstance(rest, ScratchFile):
         starts = range(0, rest.rows, _AT_ONCE)
         return (rest.read(at, min(_AT_ONCE, rest.rows - at), [0]) for at in starts)
-    order = sampled + np.random.default_rng(0).permutation(len(rest.positions) - sampled)
-    own = order[ranks.share(len(order))]
-    return rest.read(own[at : at + _AT_ONCE] for at in range(0, len(own), _AT_ONCE))
+    others = np.arange(sampled, len(rest.positions))
+    return _read(rest, others[ranks.share(len(others))])
+
+
+def _read(rest: Reread, rows: np.ndarray) -> Iterator[Batch]:
+    return rest.read(rows[at : at + _AT_ONCE] for at in range(0, len(rows), _AT_ONCE))

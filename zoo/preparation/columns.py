@@ -1,6 +1,7 @@
 """Matching a recipe to the user's data: each column's likelihood, and the rows as tensors."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -162,6 +163,9 @@ def _for_network(
                 return pictured
         if classes is None and any(isinstance(layer, nn.Conv2d) for layer in network.modules()):
             classes = np.asarray(native(y)).dtype.kind in "iu" or None
+    if classes is None and _has_codes(y):
+        x = torch.as_tensor(array[:2].astype(np.int64 if recipe.tokens else np.float32))
+        classes = _scores_each(network, x, y)
     # The rows' numbers stand in for the inputs, to learn which rows have an outcome.
     schema, kept, outcomes = prepare(np.arange(len(array)), y, classes=classes, **reading)
     array = array if len(kept) == len(array) else array[np.ravel(kept)]
@@ -181,14 +185,25 @@ def _by_name(
         raise DataError("Give the outcome as y or as target, not both.")
     data, inside = labelled({k: v for k, v in data.items() if k not in dropped}, targets or None)
     y, inputs = inside if y is None else y, NamedArrays.of(data)
-    if classes is None and y is not None and (values := np.asarray(native(y))).dtype.kind in "iu":
+    if classes is None and _has_codes(y):
         x = torch.as_tensor(inputs.features(taken(data, slice(2))))
-        width = outputs_of(network, x, parts=inputs.parts).shape[1]
-        classes = (values.size == len(values) and len(np.unique(values)) == width) or None
+        classes = _scores_each(network, x, y, inputs.parts)
     rest = reading | {"target": None, "drop": ()}
     schema, kept, outcomes = prepare(np.arange(inputs.count(data)), y, classes=classes, **rest)
     data = {name: np.asarray(native(own))[np.ravel(kept)] for name, own in data.items()}
     return replace(schema, inputs=inputs, targets=tuple(targets)), data, outcomes
+
+
+def _has_codes(y: Any) -> bool:
+    values = np.asarray(np.nan if y is None else native(y))
+    return values.dtype.kind in "iu" and values.size == len(values)
+
+
+def _scores_each(network: nn.Module, x: Tensor, y: Any, parts: Parts = ()) -> bool | None:
+    """True if it has an output for each distinct outcome, which are then classes."""
+    with suppress(DataError):  # The rows are not yet encoded. A real mismatch is explained later.
+        return outputs_of(network, x, parts=parts).shape[1] == len(np.unique(native(y))) or None
+    return None
 
 
 def _accepts(network: nn.Module, rows: np.ndarray) -> bool:

@@ -9,6 +9,7 @@ from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.errors import notify
 from zoo.io.record import Record
+from zoo.predictive.passes import past_backbone
 from zoo.results.diagnosing import convergence
 from zoo.runtime.isolation import isolated
 from zoo.training.curvature import add_curvature
@@ -19,11 +20,12 @@ from zoo.tuning.stages import Result
 
 
 def complete(run: TrainingLoop, result: Result) -> None:
+    rows = past_backbone(run.members[0].model, run.data)
     for member in run.members:
         with isolated(run.next_seed()):
             # A sample of the rows stands for all of them.
             weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
-            add_curvature(member, run.data, weight)
+            add_curvature(member, rows, weight)
             member.model.finish(member.draw, run.data)
     result.correction.apply(run.members)
     pool(run.members, run.data)
