@@ -26,6 +26,7 @@ OWN_DATA = {
     "08": "TRIAL = zoo.read('own.csv').set_axis(['response', 'width', 'dose', 'clinic'], axis=1)",
     "09": "POLICIES, COLUMN, TRUTH = zoo.read('own.csv'), 'width', None\n"
     "ROLES = {'target': 'legs', 'exposure': 'length', 'group': 'kind'}",
+    "10": "FOLDER = 'own'",
 }
 
 pytestmark = pytest.mark.slow
