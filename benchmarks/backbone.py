@@ -101,7 +101,7 @@ def head(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]:
     recipe = zoo.BNN(network=network, layers="fc", pretrained=True)
     fit = zoo.fit(recipe, "auto", train, seed=seed, device=options.device, progress=False)
     result = {"seconds": time.process_time() - began, "draws": fit.model.usual_draws}
-    prediction, few = fit.predict(test), Subset(test, range(0, len(test), 6))
+    prediction, few = fit.predict(test), Subset(test, range(0, len(test), 12))
     result |= scores(prediction.probs, test.codes)
     result["auroc_information"] = roc_auc_score(test.codes >= KNOWN, prediction.mutual_information)
     sides = (lambda: fit.predict(few).to_frame()), partial(forward, network, few)
@@ -123,7 +123,7 @@ class Noise(Dataset[tuple[Tensor, int]]):
 def _peaks(rows: int) -> dict[str, float]:
     torch.set_num_threads(1)
     data = Noise(rows)
-    fit = zoo.fit(zoo.BNN(filters=(4, 4)), "auto", data, steps=100, device="cpu", progress=False)
+    fit = zoo.fit(zoo.BNN(filters=(4, 4)), "auto", data, steps=40, device="cpu", progress=False)
     found = {"fit_megabytes": resident("VmHWM") / 1e6}
     fit.predict(data, draws=2).to_frame()
     fit.evaluate(data, draws=2)
@@ -136,7 +136,7 @@ def memory(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]:
         return pool.apply(_peaks, [int(task.removeprefix("memory-"))])
 
 
-TASKS = {"peers": peers, "head": head, "memory-10000": memory, "memory-100000": memory}
+TASKS = {"peers": peers, "head": head, "memory-4000": memory, "memory-40000": memory}
 
 
 def main() -> None:

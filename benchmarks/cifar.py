@@ -30,7 +30,7 @@ class Size(NamedTuple):
 
 
 SIZES = {
-    "small": Size(1 / 4, 16, 0.2, 1500, 64, 2e-3, 32),
+    "small": Size(1 / 6, 16, 0.1, 800, 64, 3e-3, 16),
     "full": Size(1, 32, 0.5, 80_000, 128, 5e-4, 100),
 }
 

@@ -188,3 +188,24 @@ def test_whole_numbers_are_classes_if_the_module_has_an_output_for_each():
     x, codes = IMAGES.flatten(1), torch.arange(ROWS) % 5
     fits = (brief(zoo.BNN(network=nn.Linear(36, n)), "map", x, codes, steps=1) for n in (5, 1))
     assert [own.model.layout.classes for own in fits] == [(5,), (0,)]
+
+
+def test_only_a_small_lone_layer_gets_the_laplace_approximation(monkeypatch):
+    def guide(**options):
+        recipe = zoo.BNN(network=Counting(), **options)
+        return recipe.usual_guide(recipe.build(IMAGES, LABELS).layout)
+
+    assert guide(layers="fc", pretrained=True) == "laplace-approximation"
+    assert guide(layers="fc") == guide(layers=["block", "fc"], pretrained=True) == "mean-field"
+    monkeypatch.setattr("zoo.models.bnn._MOST_HEAD_WEIGHTS", 200)
+    assert guide(layers="fc", pretrained=True) == "mean-field"
+
+
+def test_more_rows_of_a_changing_dataset_are_held_as_features_with_their_labels(monkeypatch):
+    monkeypatch.setattr(datasets, "SAMPLE_CELLS", 10)
+    monkeypatch.setattr(datasets, "FEWEST_SAMPLE_ROWS", 44)
+    data = Made(ROWS, lambda at: (IMAGES[at] + 0.001 * torch.randn(1, 6, 6), LABELS[at]))
+    recipe = zoo.BNN(network=Counting(), layers="fc", pretrained=True, prior_scale=100)
+    result = brief(recipe, "map", data, steps=150, lr=0.05, batch_size=32, validation=0.3)
+    assert result.settings["validation"] == 0.3
+    assert result.evaluate(IMAGES, LABELS)["accuracy"] > 0.85
