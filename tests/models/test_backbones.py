@@ -186,8 +186,10 @@ def test_outputs_with_no_logits_are_explained():
 
 def test_whole_numbers_are_classes_if_the_module_has_an_output_for_each():
     x, codes = IMAGES.flatten(1), torch.arange(ROWS) % 5
-    fits = (brief(zoo.BNN(network=nn.Linear(36, n)), "map", x, codes, steps=1) for n in (5, 1))
-    assert [own.model.layout.classes for own in fits] == [(5,), (0,)]
+    result = brief(zoo.BNN(network=nn.Linear(36, 5)), "map", x, codes, steps=1)
+    assert result.model.layout.classes == (5,)
+    with pytest.warns(zoo.Notice, match="treated as a number"):
+        brief(zoo.BNN(network=nn.Linear(36, 1)), "map", x, codes, steps=1)
 
 
 def test_only_a_small_lone_layer_gets_the_laplace_approximation(monkeypatch):

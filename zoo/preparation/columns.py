@@ -165,7 +165,8 @@ def _for_network(
             classes = np.asarray(native(y)).dtype.kind in "iu" or None
     if classes is None and _has_codes(y):
         x = torch.as_tensor(array[:2].astype(np.int64 if recipe.tokens else np.float32))
-        classes = _scores_each(network, x, y)
+        with suppress(DataError):  # The rows are not yet encoded. A mismatch is explained later.
+            classes = _scores_each(network, x, y)
     # The rows' numbers stand in for the inputs, to learn which rows have an outcome.
     schema, kept, outcomes = prepare(np.arange(len(array)), y, classes=classes, **reading)
     array = array if len(kept) == len(array) else array[np.ravel(kept)]
@@ -201,9 +202,7 @@ def _has_codes(y: Any) -> bool:
 
 def _scores_each(network: nn.Module, x: Tensor, y: Any, parts: Parts = ()) -> bool | None:
     """True if it has an output for each distinct outcome, which are then classes."""
-    with suppress(DataError):  # The rows are not yet encoded. A real mismatch is explained later.
-        return outputs_of(network, x, parts=parts).shape[1] == len(np.unique(native(y))) or None
-    return None
+    return outputs_of(network, x, parts=parts).shape[1] == len(np.unique(native(y))) or None
 
 
 def _accepts(network: nn.Module, rows: np.ndarray) -> bool:
