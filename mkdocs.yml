@@ -53,6 +53,7 @@ nav:
   - Tutorials: [] # filled from tutorials/ by the hook
   - Models:
       - Neural networks: models.md
+      - Images and PyTorch data: images.md
       - VAEs: vae.md
       - Gaussian processes: gp.md
       - Forecasting: forecasting.md

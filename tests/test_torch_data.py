@@ -127,6 +127,7 @@ def test_workers_do_the_reading(large):
     np.testing.assert_allclose(found.predict(loader).mean, expected.predict(X).mean, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_checkpoint_resumes_on_a_changing_dataset(tmp_path, monkeypatch):
     monkeypatch.setattr("zoo.tuning.checkpoint.LEAST_WAIT", 0)
 

@@ -35,6 +35,7 @@ def strokes(rows, mirrored):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
 @pytest.mark.parametrize(("mirrored", "chosen"), [(False, ("flip", "shift")), (True, ("shift",))])
 def test_an_augmentation_is_used_only_if_it_keeps_the_label(mirrored, chosen):
     images, labels = strokes(1500, mirrored)
@@ -44,6 +45,7 @@ def test_an_augmentation_is_used_only_if_it_keeps_the_label(mirrored, chosen):
     assert result.evaluate(images[1000:], labels[1000:])["accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_an_augmentation_that_is_asked_for_is_used_even_if_it_spoils_the_label():
     images, labels = strokes(600, mirrored=True)
     result = brief(zoo.BNN(filters=(8, 8), augment="flip"), "auto", images, labels, steps=100)
