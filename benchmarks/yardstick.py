@@ -105,7 +105,8 @@ def bound(model: str, shape: str, rows: int, seed: int) -> dict[str, float]:
     x = rng.uniform(-2, 2, (rows, 1))
     y = x[:, 0] + (shape == "curve") * np.sin(3 * x[:, 0]) + rng.normal(0, 0.3, rows)
     options = PLAIN | {"steps": 2500, "batch_size": rows, "seed": seed}
-    return {"elbo": elbo(fit(RIVALS[model], "auto", x, y, **options)._record)}
+    guide = "mean-field" if model == "linear" else "auto"  # Its own guide there has no bound.
+    return {"elbo": elbo(fit(RIVALS[model], guide, x, y, **options)._record)}
 
 
 def main() -> None:
