@@ -58,7 +58,7 @@ class BNNModel(NetworkProgram):
 
 
 class ImageModel(BNNModel):
-    """The same program, trained on flipped and shifted images: as `chosen`, or if they help."""
+    """The same program, trained on flipped and shifted images: as `chosen`, or as is safe."""
 
     def __init__(self, *parts: Any, chosen: Collection[str] | None) -> None:
         super().__init__(*parts)
@@ -169,7 +169,7 @@ class BNN(NetworkRecipe):
     filters: how many each block of batch-normalised convolutions has. If `hidden` is given and
         this is not, the convolutions are few and plain.
     augment: "flip", "shift", both (True) or neither (False), for training images. "auto" takes
-        those that help on held-out rows.
+        those that keep the label on held-out rows.
     bins: how many ramps each continuous input is expanded into; none in a plain perceptron.
     prior: "normal" or "laplace", with standard deviation `prior_scale / √fan_in`.
     noise: a fixed standard deviation in the outcome's units, or "shared", "per-column" or
