@@ -311,9 +311,6 @@ class Model(Protocol):
     def refresh(self, mean_weights: Callable[[], Weights], rows: Batch) -> None:
         """Recompute the statistics that depend on the trained weights."""
 
-    def finish(self, draw: Callable[[int], Weights], rows: Batch) -> None:
-        """Fit what is left once training has ended. `draw(n)` gives n draws of the weights."""
-
     # Shortcuts. Each gives what the call gives, sooner, and is None unless the model declares it.
     outputs: Callable[[Weights, Tensor], Tensor] | None
     """f, for a model without latents."""

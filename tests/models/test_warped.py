@@ -79,9 +79,10 @@ def test_gaps_count_where_the_model_puts_them():
     assert (family.scores.diff() > 0).all()
 
 
-def test_a_fits_samples_have_each_columns_distribution_however_short_it_was():
+@pytest.mark.parametrize("guide", ["mean-field", "laplace-approximation"])
+def test_a_fits_samples_have_each_columns_distribution_however_short_it_was(guide):
     table = pd.DataFrame(COLUMNS)
-    fit = zoo.fit(zoo.VAE(), "mean-field", table, steps=20, validation=0, progress=False)
+    fit = zoo.fit(zoo.VAE(hidden=(8,)), guide, table, steps=20, validation=0, progress=False)
     drawn = fit.generate(20_000, seed=0)
     assert max(stats.ks_2samp(drawn[name], table[name]).statistic for name in table) < 0.025
 

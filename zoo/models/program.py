@@ -180,9 +180,6 @@ class Program(PyroModule):
     def refresh(self, mean_weights: Callable[[], Weights], rows: Batch) -> None:
         pass
 
-    def finish(self, draw: Callable[[int], Weights], rows: Batch) -> None:
-        pass
-
 
 class LatentProgram(Program, Amortised):
     """A model with latents for each row, whose guide is its `local_guide(x, y)`.

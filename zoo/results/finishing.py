@@ -9,6 +9,7 @@ from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.errors import notify
 from zoo.io.record import Record
+from zoo.predictive.latents import match_margins
 from zoo.predictive.passes import past_backbone
 from zoo.results.diagnosing import convergence
 from zoo.runtime.isolation import isolated
@@ -26,9 +27,10 @@ def complete(run: TrainingLoop, result: Result) -> None:
             # A sample of the rows stands for all of them.
             weight = run.hyperparameters["kl_weight"] * (len(run.data) / run.loader.total)
             add_curvature(member, rows, weight)
-            member.model.finish(member.draw, run.data)
     result.correction.apply(run.members)
     pool(run.members, run.data)
+    for member in run.members:
+        match_margins(member, run.data)
 
 
 def record_of(

@@ -1,7 +1,6 @@
 """The variational autoencoder (Kingma and Welling 2014) as a Pyro program."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,8 +11,7 @@ from pyro import poutine
 from pyro.nn import pyro_method
 from torch import Tensor, nn
 
-from zoo.contracts import OUTCOME, Batch, Layout, TrainingDefaults, Weights
-from zoo.models.families.warped import Warped
+from zoo.contracts import OUTCOME, Batch, Layout, TrainingDefaults
 from zoo.models.likelihood import Likelihood
 from zoo.models.network_program import NetworkProgram
 from zoo.models.networks import Network, Residual
@@ -102,25 +100,6 @@ class VAEModel(NetworkProgram, LatentProgram):
             y = rows.y
             return replace(rows, y=torch.where(y.isnan(), y, (torch.rand_like(y) < y).to(y.dtype)))
         return rows
-
-    @torch.no_grad()
-    def finish(self, draw: Callable[[int], Weights], rows: Batch) -> None:
-        """Refit the warps, so that each number's samples are distributed as its column is."""
-        blocks: list[Any] = self.likelihood.families
-        rows = rows[:: 1 + len(rows) // 20_000]
-        at = next((at for at, family in enumerate(blocks) if isinstance(family, Warped)), None)
-        if at is None or self.layout.inputs is not None or self.layout.image:
-            return
-
-        def outputs(rows: Batch, z: Tensor | None = None) -> Tensor:
-            weights = {name: own[0] for name, own in draw(1).items()}
-            noise = torch.randn(len(rows), self.noise_size) if z is None else None
-            f = self.decode(weights, rows.unobserved(), z, noise)[0]
-            return [*self.likelihood.parts(f)][at][2].clone()
-
-        fresh = torch.cat([outputs(Batch.of_inputs(torch.zeros(1024, 0))) for _ in range(32)])
-        z = self.propose(rows, torch.randn(len(rows), 1, self.noise_size))[0][:, 0]
-        blocks[at].match_margins(fresh, rows.y[:, self.likelihood.groups[at]], outputs(rows, z))
 
     @property
     def noise_size(self) -> int:
