@@ -131,11 +131,17 @@ def test_noise_that_grows_in_the_last_stage_is_not_widened_again():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", "dropout"])
-def test_a_few_labelled_images_are_not_flattened_by_the_prior(guide):
+@pytest.mark.parametrize(
+    ("options", "network"),
+    [({}, ((), (32, 64))), ({"filters": ()}, ((128,), ()))],
+    ids=["normalised", "plain"],
+)
+def test_a_few_labelled_images_are_not_flattened_by_the_prior(guide, options, network):
     images, labels = zoo.datasets.digits()
-    result = fit(zoo.BNN(), guide, images[:25], labels[:25], steps=250)
+    result = fit(zoo.BNN(**options), guide, images[:25], labels[:25], steps=250)
     assert result.evaluate(images[500:700], labels[500:700], draws=8)["accuracy"] > 0.5
-    assert (result.settings["hidden"], result.settings["convolutional"]) == ((128,), True)
+    assert result.settings["convolutional"]
+    assert (result.settings["hidden"], result.settings["filters"]) == network
 
 
 def test_a_learned_prior_scale_is_reported_and_a_given_rate_is_kept_exactly():
