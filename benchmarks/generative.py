@@ -24,6 +24,7 @@ RUNS: dict[str, dict[str, Any]] = {
         "validation": 0,
     },
     "default": {"model": BINARY, "guide": "auto"},
+    "long": {"model": BINARY, "guide": "map", "steps": 25_000, "lr": 2e-3, "validation": 0},
 }
 
 
@@ -32,13 +33,13 @@ def save_grid(options: argparse.Namespace, name: str, images: np.ndarray) -> Non
 
 
 def train(options: argparse.Namespace) -> None:
-    """The processor time includes compiling."""
+    """The time is by the clock, and includes compiling."""
     images = np.load(options.data / "images/mnist.npz")["x_train"]
 
     def job(run: str) -> dict[str, Any]:
-        began = time.process_time()
+        began = time.perf_counter()
         result = fit(data=images, **RUNS[run])
-        seconds = time.process_time() - began
+        seconds = time.perf_counter() - began
         result.save(options.out / f"mnist_{run}.zoo")
         save_grid(options, f"mnist_{run}", result.generate(100, noise=False, seed=0))
         return {"seconds": seconds, "threads": options.threads, "steps": result.settings["steps"]}

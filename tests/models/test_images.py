@@ -35,7 +35,6 @@ def strokes(rows, mirrored):
 
 
 @pytest.mark.slow
-@pytest.mark.slow
 @pytest.mark.parametrize(("mirrored", "chosen"), [(False, ("flip", "shift")), (True, ("shift",))])
 def test_an_augmentation_is_used_only_if_it_keeps_the_label(mirrored, chosen):
     images, labels = strokes(1500, mirrored)

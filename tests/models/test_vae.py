@@ -1,5 +1,7 @@
 """The VAE's variants: their mathematics, and that each trains, saves and answers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -94,14 +96,44 @@ def test_each_variant_learns_a_table_and_reloads(variant, guide, tmp_path):
     assert zoo.load(tmp_path / "fit.zoo").generate(500, seed=0).equals(drawn)
 
 
-@pytest.mark.parametrize("shape", [(9, 13, 3), (3, 9, 13), (1, 5)])
-def test_convolutions_take_any_size_and_give_it_back(shape):
+@pytest.mark.parametrize("options", [{"hidden": ()}, {"residual": True}], ids=["plain", "residual"])
+@pytest.mark.parametrize("shape", [(9, 13, 3), (3, 9, 13), (1, 5), (17, 4)])
+def test_convolutions_take_any_size_and_give_it_back(shape, options):
     images = np.random.default_rng(0).integers(256, size=(12, *shape), dtype=np.uint8)
-    recipe = zoo.VAE(latent=2, convolutional=True, hidden=(), importance_samples=2)
+    recipe = zoo.VAE(latent=2, convolutional=True, importance_samples=2, **options)
     result = brief(recipe, "auto", images, steps=3, batch_size=4)
     drawn = result.generate(3)
     assert drawn.shape == (3, *shape) and drawn.dtype == np.uint8
     assert any(values.ndim == 5 for values in result.posterior(1).values())
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "expected"),
+    [
+        (10_000, {}, (False, False, 0)),
+        (10_001, {}, (True, True, 2)),
+        (10_001, {"residual": False}, (False, False, 2)),
+        (10_001, {"convolutional": False}, (False, True, 2)),
+        (10_001, {"hidden": (20,)}, (False, False, 0)),
+    ],
+)
+def test_many_images_get_residual_convolutions_unless_told_otherwise(rows, options, expected):
+    layout = replace(zoo.VAE().build(torch.rand(4, 1, 6, 6)).layout, rows=rows)
+    settled = zoo.VAE(**options).settle(layout)
+    assert (settled.convolutional, settled.residual, settled.flow) == expected
+
+
+@pytest.mark.slow
+def test_residual_convolutions_learn_images_with_gaps():
+    images, new = bars(400)[0] / 255, bars(50, seed=1)[0] / 255
+    rng = np.random.default_rng(0)
+    images[rng.random(images.shape) < 0.1] = np.nan
+    recipe = zoo.VAE(convolutional=True, residual=True, hidden=(32,), latent=8, flow=1)
+    result = fit(recipe, "auto", images, steps=300, batch_size=32, validation=0)
+    # There are 16 bars, so the truth is −2.8 nats. Independent pixels get −24.
+    assert -7 < result.log_prob(new, draws=2).mean() < -2.7
+    filled = result.impute(np.where(rng.random(new.shape) < 0.3, np.nan, new)[:5])
+    assert np.abs(filled - new[:5]).mean() < 0.01
 
 
 class Encoder(nn.Module):

@@ -47,6 +47,11 @@ VARIANTS = {
     "vae-stack": (zoo.VAE(latent=(3, 2), flow=1, hidden=(4,)), "map", "length"),
     "vae-rules": (zoo.VAE(latent=2, hidden=(4, 4), residual=True), "auto", None),
     "vae-images": (zoo.VAE(latent=2, hidden=(), convolutional=True), "map", "images"),
+    "vae-patches": (
+        zoo.VAE(latent=2, hidden=(2,), convolutional=True, residual=True),
+        "map",
+        "images",
+    ),
     "bnn-images": (_bnn(convolutional=True), "map", "labels"),
     "bnn-filters": (zoo.BNN(filters=(3, 4)), "auto", "labels"),
 }

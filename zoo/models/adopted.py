@@ -82,9 +82,9 @@ def _is_trained(layer: nn.Module, chosen: Weights) -> bool:
 class Adopted(Network):
     """Parameters in `layers` (all, if None) become sites under their own names.
 
-    A weight gets noise per row if one ungrouped linear or convolutional layer is all that uses
-    it, with rows on the first axis. Every other weight gets one draw per batch. With `pretrained`,
-    priors are centred on the present values and everything else is frozen.
+    With `per_row`, a weight gets noise per row if one ungrouped linear or convolutional layer is
+    all that uses it, with rows on the first axis. Every other weight gets one draw per batch. With
+    `pretrained`, priors are centred on the present values and everything else is frozen.
 
     The copy stays in evaluation mode, since the guide supplies the noise. Batch normalisation that
     is not frozen uses each batch's statistics in training, and `refresh` sets the running ones.
@@ -100,6 +100,7 @@ class Adopted(Network):
         layers: Sequence[str] | None,
         pretrained: bool,
         parts: Parts = (),
+        per_row: bool = True,
     ) -> None:
         super().__init__()
         self._parts, self._heads = parts, dict[int, Head | None]()
@@ -112,7 +113,7 @@ class Adopted(Network):
             args, named = arguments(self.module, example[:1].repeat_interleave(rows, 0), parts)
             with watch, torch.no_grad():
                 self.module(*args, **named)
-        self._routed = sorted(watches[0].once_per_row() & watches[1].once_per_row())
+        self._routed = sorted(watches[0].once_per_row() & watches[1].once_per_row()) * per_row
         first = next((name for name in watches[0].uses if chosen[name].dim() > 1), None)
         matrices = (name for name, value in self.module.named_parameters() if value.dim() > 1)
         if next(matrices, None) not in chosen:

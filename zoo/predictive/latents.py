@@ -7,15 +7,12 @@ by Hamiltonian Monte Carlo on p(z | observed cells).
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import cycle
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from zoo.contracts import Batch, Model, Weights
 from zoo.mcmc.hamiltonian import KEPT, Chains, run_chains
-from zoo.models.families.warped import Warped
 from zoo.predictive.mixture import Mixture
 from zoo.predictive.passes import as_predicted
 from zoo.predictive.posterior import PosteriorPredictive, even_normals
@@ -214,25 +211,3 @@ def decoded(posterior: PosteriorPredictive, top: Tensor) -> Tensor:
             f = problem.decode(z, z.new_zeros(*z.shape[:3], member.model.noise_size))[0]
             parts.append(_typical([(problem, f)]).cpu())
     return torch.cat(parts)
-
-
-@torch.no_grad()
-def match_margins(member: Member, rows: Batch) -> None:
-    """Refit the warps of a model of a whole table, so that its samples follow each column."""
-    model, rows = member.model, rows[:: 1 + len(rows) // 20_000]
-    blocks: list[Any] = model.likelihood.families
-    at = next((at for at, family in enumerate(blocks) if isinstance(family, Warped)), None)
-    if at is None or model.layout.inputs is not None or model.layout.image:
-        return
-
-    def outputs(weights: Weights, rows: Batch, z: Tensor | None, noise: Tensor | None) -> Tensor:
-        f = _Problem(member, [weights], rows).decode(z, noise)[0].flatten(0, 2)
-        return [*model.likelihood.parts(f)][at][2].clone()
-
-    with isolated(0):
-        ((_, draws),) = PosteriorPredictive([member], 32).functions()
-        noise = torch.randn(32, 1, 1, 1024, model.noise_size)
-        fresh = [outputs(weights, rows[:1], None, own) for weights, own in zip(cycle(draws), noise)]
-        z = model.propose(rows, torch.randn(len(rows), 1, model.noise_size))[0]
-        guessed = outputs(draws[0], rows, z[:, None], None)
-        blocks[at].match_margins(torch.cat(fresh), rows.y[:, model.likelihood.groups[at]], guessed)

@@ -9,7 +9,7 @@ from zoo.contracts import Batch
 from zoo.data import Schema
 from zoo.errors import notify
 from zoo.io.record import Record
-from zoo.predictive.latents import match_margins
+from zoo.predictive.margins import match_margins
 from zoo.predictive.passes import past_backbone
 from zoo.results.diagnosing import convergence
 from zoo.runtime.isolation import isolated

@@ -40,6 +40,8 @@ _LEAST_GAIN = 0.01
 _TIE = 0.02
 """The most nats per row that a stronger regulariser may lose and still be preferred."""
 _ENOUGH_ROWS = 500
+_LEAST_WARM_UP = 300
+"""Steps. At the high rates of one cycle, latents collapse if their KL comes in sooner."""
 
 
 @dataclass(frozen=True)
@@ -161,10 +163,16 @@ class Tuner:
         # Ranks that rounded differently could choose different stages.
         return Trial(run.snapshot(), *run.ranks.first(lambda: recalibrate(self.folds)))
 
+    def begin(self, first: int) -> None:
+        run, plan, model = self.run, self.plan, self.run.members[0].model
+        run.hyperparameters |= plan.start
+        if model.defaults().warms_up and not plan.first_new_row:
+            if plan.one_cycle and model.sites.latent:
+                first = max(first, min(plan.usual_steps, 4 * _LEAST_WARM_UP))
+            run.warm_up = max(1, first // 4)
+
     def climb(self, first: int) -> Trial:
-        self.run.hyperparameters |= self.plan.start
-        if self.run.members[0].model.defaults().warms_up and not self.plan.first_new_row:
-            self.run.warm_up = max(1, first // 4)
+        self.begin(first)
         chosen = self.augmented(self.stage(first, "training"))
         for ladder in self.plan.ladders:
             self.run.restore(chosen.snapshot)
@@ -272,7 +280,7 @@ class OneCycle(Tuner):
         run, plan = self.run, self.plan
         first = plan.usual_steps // 8 if self.folds else 0
         trials = [self.climb(first)] if first else []
-        run.hyperparameters |= plan.start
+        self.begin(plan.usual_steps // 8)
         trials.append(self.stage(plan.usual_steps - first, "training"))
         refuse_blow_up(run.history["loss"])
         result = self.assess(max(trials, key=lambda trial: trial.score))

@@ -18,6 +18,7 @@ from zoo.models.networks import Network, Residual
 from zoo.models.priors import Priors
 from zoo.models.program import LatentProgram, shortcut
 from zoo.models.vae.latent_space import LatentSpace
+from zoo.models.vae.patches import PatchEncoder
 
 MANY_ROWS = 1500
 """From here a table has rows enough for wider networks, and needs no tuning."""
@@ -73,6 +74,8 @@ class VAEModel(NetworkProgram, LatentProgram):
     def defaults(self) -> TrainingDefaults:
         rows, usual = self.layout.rows, super().defaults()
         residual = isinstance(self.network, Residual)
+        if isinstance(self.encoder, PatchEncoder):
+            return self._one_cycle(usual)
         if self.layout.image or self.likelihood.columns > 200:
             # A step is costly here, and with many rows the weights' KL matters little.
             stage = min(max(15 * rows // 128, 600), 4000)
@@ -93,6 +96,24 @@ class VAEModel(NetworkProgram, LatentProgram):
             return replace(usual, stage=300, doublings=2)
         usual = replace(usual, batch_size=256, kl_weights=(0.03,), doublings=0)
         return replace(usual, stage=min(max(rows // 4, 600), 2500))
+
+    def _one_cycle(self, usual: TrainingDefaults) -> TrainingDefaults:
+        """Muon moves every matrix but those next to the pixels and the latent."""
+        encoder = {name: own.shape for name, own in self.encoder.named_parameters("encoder")}
+        muon = {}
+        for shapes in (encoder, self.sites.shapes):
+            for name in [name for name, shape in shapes.items() if len(shape) > 1][1:-1]:
+                muon[name] = 15 * max(1, shapes[name][0] / shapes[name][1:].numel()) ** 0.5
+        return replace(
+            usual,
+            lr=3e-3,
+            batch_size=min(self.layout.rows, 256),
+            stage=min(max(self.layout.rows // 5, 600), 12_000),
+            kl_weights=(0.03,),
+            one_cycle=True,
+            rate_factors=dict.fromkeys([None, *self.sites.shapes], 5.0) | muon,
+            muon=tuple(muon),
+        )
 
     def augment(self, rows: Batch) -> Batch:
         """Draw binary pixels afresh from their grey levels."""

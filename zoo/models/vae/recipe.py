@@ -17,6 +17,7 @@ from zoo.models.families import CLASSES
 from zoo.models.networks import Dense, Network, Residual
 from zoo.models.recipe import NetworkRecipe
 from zoo.models.vae.latent_space import LatentSpace
+from zoo.models.vae.patches import PatchDecoder, PatchEncoder
 from zoo.models.vae.program import MANY_IMAGES, MANY_ROWS, VAEModel
 from zoo.options import is_positive, require, require_flag, require_one_of
 
@@ -32,7 +33,7 @@ class VAE(NetworkRecipe):
     latent_prior: "normal", or "mixture" for a learned mixture of Normals.
     flow: how many inverse autoregressive steps follow the encoder's Normal.
     hidden: the encoder's dense layers, which the decoder mirrors; `()` is probabilistic PCA.
-    residual: whether a linear path runs beside those layers, as it usually does.
+    residual: whether layers add to their inputs, with a linear path beside dense ones.
     convolutional: whether images pass through convolutions as well.
     encoder, decoder: your own modules, which are copied and never changed. The encoder gives a
         mean and a log variance.
@@ -100,27 +101,30 @@ class VAE(NetworkRecipe):
 
     def settle(self, layout: Layout, compact: bool = False) -> Self:
         columns, image, linear = len(layout.families), layout.image, self.hidden == ()
-        convolutional = self._convolves(bool(image), usually=columns > 1024 and not compact)
+        plenty = bool(image) and layout.inputs is None and layout.rows > MANY_IMAGES
+        patches = plenty and not self.modules() and self.residual is not False
+        convolutional = self._convolves(bool(image), (patches or columns > 1024) and not compact)
         many = layout.inputs is None and not image and layout.rows >= MANY_ROWS
         width = 400 if columns > 200 else 128 if many else 64
         plain = many or linear or bool(image) or bool(self.free_bits) or bool(self.modules())
         varying = not linear and self.decoder is None and layout.inputs is None
-        dense = not (linear or convolutional or self.modules())
-        if self.residual is True and not dense:
-            raise DataError("residual=True needs the zoo's own dense layers. Leave it out.")
-        usual = dense and self.hidden == "auto" and not compact
-        plenty = bool(image) and layout.inputs is None and layout.rows > MANY_IMAGES
+        ours = not (linear or self.modules())
+        if self.residual is True and not ours:
+            raise DataError("residual=True needs the zoo's own hidden layers. Leave it out.")
+        usual = ours and self.hidden == "auto" and not compact and layout.inputs is None
         latent = 32 if columns > 200 else min(16, 2 * columns) if many else min(8, columns + 1)
         if image and layout.inputs is not None:
             # A wider latent also carries what the inputs say, and then overrules them.
             latent = 5 * image[0]
+        residual = usual and (plenty or not image) if self.residual == "auto" else self.residual
+        halved = (128,) if residual else (256,)
         chosen: dict[str, Any] = {
-            "residual": usual and layout.inputs is None and (plenty or not image),
+            "residual": residual,
             "latent": latent,
-            "flow": int(usual and plenty and self.latent == "auto"),
+            "flow": 2 * (usual and plenty and self.latent == "auto"),
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
-            "hidden": (16,) if compact else (256,) if convolutional else (width, width),
+            "hidden": (16,) if compact else halved if convolutional else (width, width),
             "activation": "silu",
             "importance_samples": 1 if plain else 8,
             "noise": "shared" if image else "input-dependent" if varying else "per-column",
@@ -166,7 +170,8 @@ class VAE(NetworkRecipe):
             return coders.OwnEncoder(self.encoder, features[0], given, layout.image, sizes[-1] // 2)
         if self.convolutional and layout.image:
             planes = 1 + layout.gaps
-            return coders.ConvolutionalEncoder(layout.image, planes, given, sizes, self.activation)
+            kind = PatchEncoder if self.residual is True else coders.ConvolutionalEncoder
+            return kind(layout.image, planes, given, sizes, self.activation)
         dense = coders.ResidualEncoder if self.residual is True else coders.DenseEncoder
         return dense([features[1] + given, *sizes], self.activation)
 
@@ -183,7 +188,9 @@ class VAE(NetworkRecipe):
                 raise DataError("The decoder returns probabilities. Remove its final sigmoid.")
         elif self.convolutional and layout.image:
             each = width // len(layout.families)
-            module = coders.ConvolutionalDecoder(layout.image, each, sizes, self.activation)
+            kind = PatchDecoder if self.residual is True else coders.ConvolutionalDecoder
+            module = kind(layout.image, each, sizes, self.activation)
         else:
             return (Residual if self.residual is True else Dense)([*sizes, width], self.activation)
-        return Adopted(module, example, None, False)
+        # Noise per row would double the cost of a step, and with many images it buys little.
+        return Adopted(module, example, None, False, per_row=self.residual is not True)
