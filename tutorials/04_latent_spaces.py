@@ -42,7 +42,7 @@ halves = test.astype(float)
 halves[:, halves.shape[1] // 2 :] = np.nan
 to_order = zoo.fit(MODEL, GUIDE, labels, train, steps=STEPS)
 rows = {
-    "from one to another": vae.interpolate(test[0], test[1], 10),
+    "from one to another": vae.interpolate(test[0], test[-1], 10),
     "top halves": halves,
     "imputed": vae.impute(halves),
     "ten ends to the first": vae.generate(10, given=halves[:1], seed=0),

@@ -48,13 +48,15 @@ print(fit.diagnose())
 # ## A kernel says what you know
 #
 # CO₂ at Mauna Loa is a trend plus a cycle, so sum those kernels. The period is found from the data.
+# The trend's slope may wander, so the interval widens with every year ahead. For a series,
+# [naming the time](../docs/forecasting.md) picks the parts for you, and gives tighter intervals.
 
 # %%
 monthly = co2.load_pandas().data["co2"].resample("MS").mean().dropna()
 year, ppm = (monthly.index.year + monthly.index.month / 12).to_numpy(), monthly.to_numpy()
 past = year < 1990
-model = zoo.DeepGP(layers=1, kernel=("linear", "rbf", "periodic"))
-prediction = zoo.fit(model, GUIDE, year[past], ppm[past], steps=STEPS).predict(year)
+model = zoo.DeepGP(kernel=("trend", "periodic"))
+prediction = zoo.fit(model, GUIDE, year[past], ppm[past]).predict(year)
 figure, ax = plt.subplots(figsize=(9, 4), layout="constrained")
 ax.fill_between(year, *prediction.interval(0.9), alpha=0.3)
 ax.plot(year, prediction.mean, linewidth=0.7)

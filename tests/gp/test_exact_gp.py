@@ -175,6 +175,18 @@ def test_a_period_is_found_under_a_trend():
     assert np.abs(result.predict(later).mean - wave(later)).mean() < 0.1
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("steps", [None, 600])
+def test_a_sharp_period_neither_stalls_the_search_nor_is_lost_by_svi(steps):
+    t = 1960 + np.arange(240) / 8
+    wave = 3 * np.sin(2 * np.pi * t) + np.cos(4 * np.pi * t)
+    y = 1.2 * (t - 1960) + 0.02 * (t - 1960) ** 2 + wave
+    y += 0.3 * np.random.default_rng(0).normal(size=240)
+    result = fit(zoo.DeepGP(kernel=("linear", "rbf", "periodic")), "auto", t, y, steps=steps)
+    prediction = result.predict(t)
+    assert np.std(prediction.mean - y) < 0.4 and prediction.std.mean() < 0.45
+
+
 def test_the_trend_kernel_is_brownian_motion_integrated_and_so_are_its_features():
     kernel, a = Trend(1), torch.tensor([[-2.0], [-0.5], [0.3], [1.0], [3.0]]).double()
     grid = torch.arange(0.0005, 3, 0.001).double()

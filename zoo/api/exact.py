@@ -23,6 +23,8 @@ from zoo.training.member import MemberSpec
 from zoo.tuning.defaults import Options
 
 _MOST_KURTOSIS = 4.0
+_SHARPEST = 2e-3
+"""SVI throws a hyperparameter that is known better than this, as a period is, off its peak."""
 
 
 def record(
@@ -64,6 +66,9 @@ def record(
         return None
     start, given = max(starts, key=lambda own: _evidence(own[0]))
     if first == "student-t" and not series and _has_outliers(start):
+        return None
+    by_svi = name != "nuts" and (options.steps or choice.name != "full-rank")
+    if by_svi and not series and start.mode.sd.min() < _SHARPEST:
         return None
     built: Any = start.density.model
     settings = of_model(start.spec, built) | {

@@ -10,7 +10,7 @@ from zoo.contracts import Batch, Exact
 from zoo.errors import TrainingError
 from zoo.programs.start import Normal, moved, opposite_pairs
 
-_ROUNDS, _NUDGE = 20, 1e-4
+_ROUNDS, _RESTARTS, _NUDGE = 20, 8, 1e-4
 
 
 class Density(NamedTuple):
@@ -50,9 +50,19 @@ def mode(density: Density, near: Normal | None = None) -> Normal:
     best = max(found, key=lambda own: own.elbo)
     if best.elbo == -torch.inf:
         raise TrainingError("The GP's evidence is not finite. Rescale the columns, or fix less.")
-    values, axes = torch.linalg.eigh(density.curvature(best.loc))
-    height = best.elbo - float(best.log_volume + values.log().sum() / 2)
-    return Normal(best.loc, (axes * values.rsqrt()).T * sd, height)
+    # A period can be 10,000 times sharper than the rest, which stalls L-BFGS far from the mode.
+    for _ in range(_RESTARTS):
+        peak = _laplace(density, best)
+        best = moved(climbed, peak, still, 100, 0.1)
+        if best.elbo < peak.elbo + float(sd.log().sum()) + 1:  # `moved` counts the prior's units
+            break
+    return peak
+
+
+def _laplace(density: Density, at: Normal) -> Normal:
+    values, axes = torch.linalg.eigh(density.curvature(at.loc))
+    height = at.elbo - float(at.log_volume + values.log().sum() / 2)
+    return Normal(at.loc, (axes * values.rsqrt()).T * density.model.prior[1], height)
 
 
 def best_normal(
