@@ -218,7 +218,7 @@ def test_durations_written_as_text_count_in_seconds(spell, tmp_path):
 def test_what_only_looks_like_a_duration_is_a_label_and_a_stray_word_is_named():
     for texts in (["5m", "10m"], ["1:30", "2:10"], ["P1", "P2"], ["P1M", "P2M"]):
         assert prepare({"a": texts * 15}, Y)[0].inputs.columns[0].kind == "category"
-    spans = ["2h 30m", "45 min", "3 days"] * 10
+    spans = ["2h 30m", "45\N{NO-BREAK SPACE}min", "3 days"] * 10
     np.testing.assert_array_equal(
         prepare({"a": spans}, Y)[0].inputs.values({"a": spans})[:3, 0], [9000, 2700, 259_200]
     )

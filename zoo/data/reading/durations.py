@@ -15,5 +15,6 @@ _DURATION = re.compile(
 
 def to_durations(texts: pd.Series) -> pd.Series:
     """NaT where a cell is none."""
-    spelled = [text if _DURATION.fullmatch(text) else None for text in texts]
+    spaced = (" ".join(text.split()) for text in texts)
+    spelled = [text if _DURATION.fullmatch(text) else None for text in spaced]
     return pd.to_timedelta(pd.Series(spelled, dtype=object), errors="coerce")

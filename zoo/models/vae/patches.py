@@ -50,9 +50,9 @@ class PatchEncoder(nn.Module):
         self.patches = nn.Conv2d(self._shape[0], _FILTERS, patch + 2 * overlap, patch, overlap)
         self.blocks = _Blocks(1, activation)
         self.head = DenseEncoder([_FILTERS * down * across + given, *sizes], activation)
-        last = self.head.layers[-1]
-        last.weight.data *= 0.2
-        last.bias.data[sizes[-1] // 2 :] = -1
+        weight, bias = (own.data for own in self.head.layers[-1].parameters())
+        weight *= 0.2
+        bias[sizes[-1] // 2 :] = -1
 
     def forward(self, features: Tensor, x: Tensor) -> Tensor:
         grid = self.patches(F.pad(features.unflatten(1, self._shape), self._padding))
