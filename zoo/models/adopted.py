@@ -113,7 +113,8 @@ class Adopted(Network):
             args, named = arguments(self.module, example[:1].repeat_interleave(rows, 0), parts)
             with watch, torch.no_grad():
                 self.module(*args, **named)
-        self._routed = sorted(watches[0].once_per_row() & watches[1].once_per_row()) * per_row
+        once = watches[0].once_per_row() & watches[1].once_per_row()
+        self._routed = sorted(once) if per_row else []
         first = next((name for name in watches[0].uses if chosen[name].dim() > 1), None)
         matrices = (name for name, value in self.module.named_parameters() if value.dim() > 1)
         if next(matrices, None) not in chosen:

@@ -26,6 +26,13 @@ class DenseEncoder(nn.Module):
         return self.layers(torch.cat([features, x], 1) if x.shape[1] else features)
 
 
+def start_narrow(last: nn.Module) -> None:
+    """Make an encoder's last layer give narrow Normals near zero."""
+    weight, bias = (own.data for own in last.parameters())
+    weight *= 0.2
+    bias[len(bias) // 2 :] = -1
+
+
 class ResidualEncoder(nn.Module):
     """The mirror of `networks.Residual`. It starts with narrow Normals near zero."""
 
@@ -35,9 +42,8 @@ class ResidualEncoder(nn.Module):
         self.last = nn.Linear(sizes[-2], sizes[-1])
         self.direct = nn.Linear(sizes[0], sizes[-1], bias=False)
         self.activation = ACTIVATIONS[activation]()
-        self.last.weight.data *= 0.2
         self.direct.weight.data *= 0.2
-        self.last.bias.data[sizes[-1] // 2 :] = -1
+        start_narrow(self.last)
 
     def forward(self, features: Tensor, x: Tensor) -> Tensor:
         rows = torch.cat([features, x], 1) if x.shape[1] else features

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from zoo.models.coders import DenseEncoder, Shape
+from zoo.models.coders import DenseEncoder, Shape, start_narrow
 from zoo.models.networks import ACTIVATIONS, perceptron
 
 _FILTERS, _MOST_SIDE = 32, 8
@@ -50,9 +50,7 @@ class PatchEncoder(nn.Module):
         self.patches = nn.Conv2d(self._shape[0], _FILTERS, patch + 2 * overlap, patch, overlap)
         self.blocks = _Blocks(1, activation)
         self.head = DenseEncoder([_FILTERS * down * across + given, *sizes], activation)
-        weight, bias = (own.data for own in self.head.layers[-1].parameters())
-        weight *= 0.2
-        bias[sizes[-1] // 2 :] = -1
+        start_narrow(self.head.layers[-1])
 
     def forward(self, features: Tensor, x: Tensor) -> Tensor:
         grid = self.patches(F.pad(features.unflatten(1, self._shape), self._padding))

@@ -121,7 +121,7 @@ class VAE(NetworkRecipe):
         chosen: dict[str, Any] = {
             "residual": residual,
             "latent": latent,
-            "flow": 2 * (usual and plenty and self.latent == "auto"),
+            "flow": 2 if usual and plenty and self.latent == "auto" else 0,
             "latent_prior": "normal" if linear else "mixture",
             "convolutional": convolutional,
             "hidden": (16,) if compact else halved if convolutional else (width, width),
