@@ -21,18 +21,13 @@ from zoo.data import LabelledImages
 
 class Size(NamedTuple):
     width: float
-    side: int
-    p: float
-    steps: int
-    batch_size: int
-    lr: float
+    """The share of the paper's filters."""
+    passes: int
     draws: int
 
 
-SIZES = {
-    "small": Size(1 / 6, 16, 0.1, 800, 64, 3e-3, 16),
-    "full": Size(1, 32, 0.5, 80_000, 128, 5e-4, 100),
-}
+SIZES = {"half": Size(0.5, 30, 30), "full": Size(1, 100, 100)}
+BATCH = 64
 
 
 @cache
@@ -45,6 +40,11 @@ def images(source: Path) -> tuple[LabelledImages, LabelledImages]:
         return zoo.read(source / "train"), zoo.read(source / "test")
 
 
+def normalised(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:
+    convolution = nn.Conv2d(inputs, outputs, kernel, padding=kernel // 2, bias=False)
+    return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU())
+
+
 class NetworkInNetwork(nn.Module):
     """Three convolutions, each followed by two 1×1 layers, and a global average (Lin et al. 2014).
 
@@ -52,31 +52,27 @@ class NetworkInNetwork(nn.Module):
     logits follow the network's. Those classifiers read a 4×4 average, and have a softmax loss.
     """
 
-    def __init__(self, size: Size, supervised: bool) -> None:
+    def __init__(self, width: float, supervised: bool) -> None:
         super().__init__()
-        wide, middle, narrow = (round(size.width * count) for count in (192, 160, 96))
-        blocks = (3, 5, middle, narrow), (narrow, 5, wide, wide), (wide, 3, wide, 10)
-        self.side = size.side
+        wide, middle, narrow = (round(width * count) for count in (192, 160, 96))
         self.convolutions = nn.ModuleList(
-            nn.Conv2d(inputs, wide, kernel, padding=kernel // 2) for inputs, kernel, *_ in blocks
+            [normalised(3, wide, 5), normalised(narrow, wide, 5), normalised(wide, wide, 3)]
         )
         self.perceptrons = nn.ModuleList(
-            nn.Sequential(nn.Conv2d(wide, hidden, 1), nn.ReLU(), nn.Conv2d(hidden, outputs, 1))
-            for *_, hidden, outputs in blocks
+            [
+                nn.Sequential(normalised(wide, middle), normalised(middle, narrow)),
+                nn.Sequential(normalised(wide, wide), normalised(wide, wide)),
+                nn.Sequential(normalised(wide, wide), nn.Conv2d(wide, 10, 1)),
+            ]
         )
         self.companions = nn.ModuleList(nn.Linear(16 * wide, 10) for _ in range(3 * supervised))
-        for layer in self.modules():
-            if isinstance(layer, nn.Conv2d):
-                nn.init.kaiming_normal_(layer.weight)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = F.adaptive_avg_pool2d(x, self.side)
-        x = (x - x.mean((1, 2, 3), True)) / (x.std((1, 2, 3), keepdim=True) + 0.01)
         x, others = x.contiguous(memory_format=torch.channels_last), []
         for at, convolution in enumerate(self.convolutions):
-            x = convolution(F.max_pool2d(x, 3, 2, 1).relu() if at else x).relu()
+            x = convolution(F.max_pool2d(x, 3, 2, 1) if at else x)
             if self.companions:
-                others.append(self.companions[at](F.adaptive_avg_pool2d(x, 4).flatten(1)))
+                others.append(self.companions[at](F.avg_pool2d(x, 8 >> at).flatten(1)))
             x = self.perceptrons[at](x)
         return torch.cat([x.mean((2, 3)), *others], 1)
 
@@ -86,7 +82,7 @@ def default(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]
     began = time.process_time()
     fit = zoo.fit(zoo.BNN(), "auto", train, seed=seed, device=options.device, progress=False)
     result = {"seconds": time.process_time() - began, "steps": fit.settings["steps"]}
-    result |= {name: fit.settings[name] for name in ("flip", "shift")}
+    result["augmentations"] = len(fit.settings["augment"])
     result["diagnosed_ok"] = fit.diagnose().ok
     for weights in ("draws", "mean"):
         scores = fit.evaluate(test, weights=weights)
@@ -96,27 +92,26 @@ def default(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]
 
 
 def published(options: argparse.Namespace, task: str, seed: int) -> dict[str, Any]:
-    """Dropout stays where the papers put it, after each pooling. Nothing is tuned or augmented."""
+    """Dropout stays where the papers put it, after each pooling. Nothing is tuned."""
     (train, test), size = images(options.images), SIZES[options.size]
     torch.manual_seed(seed)
-    network = NetworkInNetwork(size, supervised=task == "dsn")
-    dropped = ("convolutions.1.weight", "convolutions.2.weight")
+    network = NetworkInNetwork(size.width, supervised=task != "nin")
+    dropped = ("convolutions.1.0.weight", "convolutions.2.0.weight")
     sites = {name: 1 if name in dropped else None for name, _ in network.named_parameters()}
-    began = time.process_time()
+    began = time.perf_counter()
     fit = zoo.fit(
-        zoo.BNN(network=network, prior_scale=20, augment=False),
-        partial(guides.BernoulliDropout, p=size.p, sites=sites),
+        zoo.BNN(network=network, prior_scale=20, augment=task == "augmented-dsn"),
+        partial(guides.BernoulliDropout, p=0.5, sites=sites),
         train.images,
         np.stack([train.labels] * (1 + len(network.companions)), 1),
-        steps=size.steps,
-        batch_size=size.batch_size,
-        lr=size.lr,
+        steps=size.passes * len(train.labels) // BATCH,
+        batch_size=BATCH,
         validation=0,
         seed=seed,
         device=options.device,
         progress=False,
     )
-    result = {"seconds": time.process_time() - began}
+    result = {"seconds": time.perf_counter() - began}
     classes, codes = np.unique(test.labels, return_inverse=True)
     for weights in ("draws", "mean"):
         probs = fit.predict(test.images, draws=size.draws, weights=weights).probs
@@ -129,7 +124,7 @@ def published(options: argparse.Namespace, task: str, seed: int) -> dict[str, An
     return result
 
 
-TASKS = {"default": (default, 1), "nin": (published, 3), "dsn": (published, 3)}
+TASKS = {"default": default, "nin": published, "dsn": published, "augmented-dsn": published}
 
 
 def arguments(description: str | None) -> argparse.ArgumentParser:
@@ -148,13 +143,13 @@ def settled(given: argparse.ArgumentParser) -> argparse.Namespace:
 def main() -> None:
     given = arguments(__doc__)
     given.add_argument("--tasks", nargs="*", choices=TASKS, default=TASKS)
-    given.add_argument("--size", choices=SIZES, default="small")
+    given.add_argument("--size", choices=SIZES, default="half")
+    given.add_argument("--seeds", nargs="*", type=int, default=[0, 1, 2])
     options = settled(given)
     ledger = Ledger(options.out / f"{options.images.name.split('.')[0]}-{options.size}.jsonl")
     for task in options.tasks:
-        job, seeds = TASKS[task]
-        for seed in range(seeds):
-            ledger.once(partial(job, options), task=task, seed=seed)
+        for seed in options.seeds:
+            ledger.once(partial(TASKS[task], options), task=task, seed=seed)
     ledger.report("task")
 
 
