@@ -34,17 +34,66 @@ def stores(count=12, months=48):
 
 
 def test_amounts_between_the_knees_are_log_normal_at_power_zero():
-    amounts = Amounts(torch.tensor([[0.2, 0.4, 0.7, 0, 3, 1e-3, 1e3]]).double(), whole=False)
+    amounts = Amounts(
+        torch.tensor([[0.2, 0.4, 0.7, 0, 1e30, 0, 3, 1e-3, 1e3]]).double(), whole=False
+    )
     exact, y = stats.lognorm(0.4, scale=3 * np.exp(0.2)), torch.tensor([0, 1, 4.5]).double()
     np.testing.assert_allclose(amounts.cdf(y), 0.3 + 0.7 * exact.cdf(y), atol=1e-4)
     np.testing.assert_allclose(amounts.log_prob(y).exp(), [0.3, *0.7 * exact.pdf(y[1:])], rtol=1e-3)
     assert amounts.mean == pytest.approx(0.7 * exact.mean(), rel=1e-3)
 
 
+def test_bounds_hold_the_tails_of_a_normal():
+    cells, exact = Amounts(torch.tensor([[0.5, 1, 1, 0, 2]]).double(), whole=False), stats.norm(0.5)
+    y = torch.tensor([0, 1, 2]).double()
+    np.testing.assert_allclose(cells.log_prob(y).exp(), [exact.cdf(0), exact.pdf(1), exact.sf(2)])
+    np.testing.assert_allclose(cells.cdf(y), [*exact.cdf([0, 1]), 1])
+    np.testing.assert_allclose(cells.cdf(y, strictly=True), [0, *exact.cdf([1, 2])])
+    assert cells.mean == pytest.approx(exact.expect(lambda y: np.clip(y, 0, 2)), rel=0.01)
+
+
+@pytest.mark.parametrize(("top", "digits"), [(100, 0), (100, 3), (1, 5)])
+@pytest.mark.parametrize("likelihood", ["auto", "normal"])
+def test_a_share_that_keeps_close_to_its_top_stays_under_it(top, digits, likelihood):
+    value = (top * np.random.default_rng(0).beta(12, 1, 60)).round(digits)
+    dates, model = pd.date_range("2019", periods=60, freq="MS"), zoo.DeepGP(likelihood=likelihood)
+    ahead = series(dates, value, model, types={"value": "number"}).forecast(12)
+    assert 0.999 * top < ahead.sample(500, seed=0).max() <= top >= ahead.interval(0.99)[1].max()
+    assert ahead.mean.mean() == pytest.approx(value.mean(), abs=value.std() / 2)
+
+
+def test_a_series_that_merely_comes_near_100_may_pass_it():
+    value = np.random.default_rng(0).normal(90, 3, 365)
+    ahead = series(pd.date_range("2019", periods=365), value).forecast(30)
+    assert value.max() < 100 < ahead.sample(2000, seed=0).max()
+
+
+@pytest.mark.parametrize(("name", "passes"), [("index", True), ("adopted_pct", False)])
+def test_a_rising_series_passes_100_unless_it_is_named_as_a_percentage(name, passes):
+    value = np.linspace(50, 97, 48) + np.random.default_rng(0).normal(0, 0.5, 48)
+    table = pd.DataFrame({"date": pd.date_range("2019", periods=48, freq="MS"), name: value})
+    ahead = fit(zoo.DeepGP(), "auto", table, target=name, time="date").forecast(12)
+    assert (ahead.mean[-1] > 105) == passes == (ahead.sample(200, seed=0).max() > 100)
+
+
+def test_a_series_that_was_never_negative_stays_so_beside_one_that_was(tmp_path):
+    rng, dates = np.random.default_rng(0), pd.date_range("2019", periods=48, freq="MS")
+    values = {"profit": rng.normal(1, 5, 48), "stock": rng.gamma(1, 3, 48) * (np.arange(48) != 9)}
+    table = pd.DataFrame(values | {"date": dates}).melt("date")
+    result = fit(zoo.DeepGP(), "auto", table, target="value", time="date", group="variable")
+    result.save(tmp_path / "fit.zoo", include_data=True)
+    ahead = zoo.load(tmp_path / "fit.zoo").forecast(6)
+    for values in (ahead.sample(300, seed=0).min(0), ahead.interval()[0]):
+        assert values[:6].max() < -3 and 0 <= values[6:].min() < 1e-3
+    assert np.isfinite(result.evaluate(table)["log_likelihood"])
+
+
+@pytest.mark.parametrize("ceiling", [6, 1e30])
 @pytest.mark.parametrize("power", [0, 0.5, 1])
-def test_counts_have_probabilities_that_add_up_beyond_the_knees(power):
-    counts = Amounts(torch.tensor([[0.1, 0.8, 0.6, power, 3, 2, 5]]).double(), whole=True)
-    y = torch.arange(200).double()
+def test_counts_have_probabilities_that_add_up_beyond_the_knees(power, ceiling):
+    outputs = torch.tensor([[0.1, 0.8, 0.6, 0, ceiling, power, 3, 2, 5]]).double()
+    counts = Amounts(outputs, whole=True)
+    y = torch.arange(min(ceiling + 1, 200)).double()
     chances = counts.log_prob(y).exp()
     np.testing.assert_allclose(chances.cumsum(0), counts.cdf(y), atol=1e-9)
     assert chances.sum().item() == pytest.approx(1)

@@ -146,11 +146,13 @@ class Layout:
     calendar: tuple[Any, ...] = ()
     """If that time is a date: its shift and scale in seconds, and the zone of its instants."""
     series: int = 0
-    """How many series a structural model has. The next two describe them."""
+    """How many series a structural model has. The next three describe them."""
     days: tuple[int, ...] = ()
     """The days of the month that have an effect, as `zoo.data.calendar.month_days` numbers them."""
     zeros: bool = False
     """Whether the outcome is an amount that is sometimes zero."""
+    bounds: tuple[float, ...] = ()
+    """In the model's units, if they may bind: zero, and the top of a share or a percentage."""
     unlabelled: int = 0
     """The rows without an outcome that shaped a graph of the inputs, with so many `anchors`."""
     anchors: int = 0

@@ -1,5 +1,6 @@
 """One or many series, each a structural GP after a transform that keeps it within its support."""
 
+import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
@@ -10,16 +11,19 @@ import numpy as np
 import pandas as pd
 import torch
 from pyro.poutine.runtime import effectful
+from scipy.ndimage import median_filter
+from scipy.special import log_ndtr
 from torch import Tensor
 from torch.special import ndtr, ndtri
 
 from zoo.core.encoding import TrainingData
 from zoo.data.batch import Batch, Layout, Weights
 from zoo.data.calendar import MONTH, month_days, notable_days, usual_step
+from zoo.data.column import Column
 from zoo.data.dates import DAY, YEAR, rezoned
 from zoo.data.spelling import listing
 from zoo.errors import DataError
-from zoo.likelihoods.amounts import Amount, Count, Power
+from zoo.likelihoods.amounts import UNBOUNDED, Amount, Bounded, Count, Power
 from zoo.models.gp.exact import ExactModel, GivenNormal
 from zoo.models.gp.structural import Structural, seasons_of
 from zoo.results.explaining import table_of
@@ -35,6 +39,9 @@ _NEVER = 1e-6
 """The chance of what has no chance. Zero would give a single surprise an infinite loss."""
 _SURELY_CLOSED = -7.0
 """The log chance that a time of a season was always zero by luck, below which it always will be."""
+_SURELY_CAPPED, _LEVEL_ROWS = -3.0, 9
+"""The log chance that series stayed under 1 or 100 by luck, below which that is their ceiling. It
+is that of Normal noise around a running median of so many rows. Fewer would overstate the level."""
 _BORROWED_ROWS, _RIDGE = 2.0, 0.1
 """The rows that the other series' usual change counts for, and the ridge on their usual course.
 More of either steadies a short series, and fits an unusual one worse."""
@@ -125,8 +132,21 @@ def series_column(data: TrainingData) -> str | None:
     return None
 
 
+def _ceiling(column: Column, rows: Batch) -> float:
+    """Of a column named as a percentage, or one that kept close to 1 or 100 and never passed it."""
+    if column.high <= 100 and re.search("%|percent|pct", column.name, re.IGNORECASE):
+        return 100.0
+    top, time = 1.0 if column.high <= 1 and not column.whole else 100.0, rows.time
+    assert time is not None
+    order = np.lexsort([time] if rows.group is None else [time, rows.group])
+    y = rows.y[order, 0].double().numpy() * column.scale + column.shift
+    level = median_filter(y, _LEVEL_ROWS)
+    luck = log_ndtr((top - level) / (np.std(y - level) + 1e-9 * top)).sum()
+    return top if column.high <= top and luck < _SURELY_CAPPED else UNBOUNDED
+
+
 def as_series(data: TrainingData) -> Layout:
-    """With the seasons and the days of the month that these series have in common."""
+    """With the seasons, the days of the month and the bounds that these series have in common."""
     layout, rows, table = data.layout, data.rows, table_of(data.schema)
     if (time := table.columns[table.owners[layout.clock[0]]]).kind == "date":
         layout = replace(layout, calendar=(time.shift, time.scale, time.instants and time.zone))
@@ -144,7 +164,20 @@ def as_series(data: TrainingData) -> Layout:
         days, z = notable_days(_days(layout, local, step), z)
     seasons = seasons_of(local, z, [period / time.scale for period in time.cycles], step)
     count, zeros = int(group.max()) + 1, amounts and not y.all()
-    return replace(layout, seasons=seasons, days=days, groups=0, series=count, zeros=zeros)
+    layout = replace(layout, seasons=seasons, days=days, groups=0, series=count, zeros=zeros)
+    return replace(layout, bounds=_bounds(data, group))
+
+
+def _bounds(data: TrainingData, group: np.ndarray) -> tuple[float, ...]:
+    """They are rounded inwards, so that float32 cannot take an answer past them."""
+    (column,), y = data.schema.outcomes.columns, data.rows.y[:, 0].numpy()  # type: ignore[union-attr]
+    top = _ceiling(column, data.rows) if column.low >= 0 else UNBOUNDED
+    if data.layout.families[0] != "normal":
+        return 0.0, top / column.scale
+    zero, high = ((bound - column.shift) / column.scale for bound in (0, top))
+    mixed = column.low < 0 and len({*group[y < np.float32(zero)]}) < len({*group})
+    inwards = zero + 1e-6 * abs(zero), min(high - 1e-6 * abs(high), UNBOUNDED)
+    return inwards if mixed or top < UNBOUNDED else ()
 
 
 class SeriesModel(ExactModel):
@@ -167,11 +200,12 @@ class SeriesModel(ExactModel):
     """For each piece, the coefficients of c."""
 
     def __init__(self, layout: Layout, noise: float | None, power: float | None) -> None:
-        family = {"normal": GivenNormal, "poisson": Count}.get(layout.families[0], Amount)
+        real = Bounded if layout.bounds else GivenNormal
+        family = {"normal": real, "poisson": Count}.get(layout.families[0], Amount)
         count, process = layout.series * (1 + layout.zeros), Structural(layout, noise)
         super().__init__(layout, process, family, count)
         self._whole = family is Count
-        self.positive, self.power, self.scaled = family is not GivenNormal, power, noise is None
+        self.positive, self.power, self.scaled = family is not real, power, noise is None
         terms = process.steady_basis(torch.zeros(1, self.x.shape[1] + len(layout.days) + 1)).numel()
         self.register_buffer("group", torch.zeros(layout.rows, dtype=torch.long))
         self.register_buffer("grid", torch.zeros(2).double())
@@ -362,7 +396,7 @@ class SeriesModel(ExactModel):
                 if number > series:
                     f[*where, :, 2] = _chance(found, paths, 0.25 / len(piece.y)).to(f)
                 else:
-                    f[where] = self._amounts(found, number, own, paths).to(f)
+                    f[where] = self._amounts(found, number, own, paths, piece.y.min()).to(f)
             if self.layout.zeros:
                 closed = self._closed(past[each[series]], y[each[series]] > 0, x[asked])
                 f[draws[:, None], asked[closed], :, 2] = 0.0
@@ -370,13 +404,19 @@ class SeriesModel(ExactModel):
         bounds[:, 2:3] = f.new_tensor([[_NEVER], [1 - _NEVER * self.layout.zeros]])
         return f.clamp(*bounds)
 
-    def _amounts(self, found: Latent, number: int, points: Tensor, paths: int) -> Tensor:
+    def _amounts(
+        self, found: Latent, number: int, points: Tensor, paths: int, least: Tensor
+    ) -> Tensor:
+        """A series that was never negative stays so, whatever the others of its table do."""
         whole = found.variance + found.noise
         variance = found.noise if paths else torch.cat([whole, found.noise.expand_as(whole)], 2)
         fields = [found.mean + found.path, variance.sqrt()]
+        if self.positive or self.layout.bounds:
+            zero, ceiling = self.layout.bounds or (0.0, UNBOUNDED)
+            floor = zero if least >= zero - 2e-6 * abs(zero) else -UNBOUNDED
+            fields += whole.new_tensor([1.0, floor, ceiling])
         if self.positive:
-            power = self.process.named(points)["power"][..., None]
-            fields += [power**0, *self.transform(number, power)]
+            fields += self.transform(number, self.process.named(points)["power"][..., None])
         return torch.stack(torch.broadcast_tensors(*fields), -1)
 
     def batch_of(self, x: Tensor, y: Tensor | None) -> Batch:
