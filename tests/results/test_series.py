@@ -52,12 +52,15 @@ def test_bounds_hold_the_tails_of_a_normal():
     assert cells.mean == pytest.approx(exact.expect(lambda y: np.clip(y, 0, 2)), rel=0.01)
 
 
-@pytest.mark.parametrize(("top", "digits"), [(100, 0), (100, 3), (1, 5)])
-@pytest.mark.parametrize("likelihood", ["auto", "normal"])
-def test_a_share_that_keeps_close_to_its_top_stays_under_it(top, digits, likelihood):
-    value = (top * np.random.default_rng(0).beta(12, 1, 60)).round(digits)
-    dates, model = pd.date_range("2019", periods=60, freq="MS"), zoo.DeepGP(likelihood=likelihood)
-    ahead = series(dates, value, model, types={"value": "number"}).forecast(12)
+@pytest.mark.parametrize(
+    ("top", "digits", "skew"), [(100, 0, 12), (100, 3, 12), (1, 5, 12), (100, 5, 10_000)]
+)
+def test_a_share_that_keeps_close_to_its_top_stays_under_it(top, digits, skew):
+    value = (top * np.random.default_rng(0).beta(skew, 1, 60)).round(digits)
+    dates = pd.date_range("2019", periods=60, freq="MS")
+    free = series(dates, value, zoo.DeepGP(likelihood="normal")).forecast(12)
+    assert free.interval(0.99)[1].min() > top
+    ahead = series(dates, value, types={"value": "number"}).forecast(12)
     assert 0.999 * top < ahead.sample(500, seed=0).max() <= top >= ahead.interval(0.99)[1].max()
     assert ahead.mean.mean() == pytest.approx(value.mean(), abs=value.std() / 2)
 

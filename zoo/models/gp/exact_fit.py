@@ -338,7 +338,7 @@ def extended_exactly(problem: RowProblem, options: Options, found: Any) -> Exact
 def _posed(spec: MemberSpec, data: TrainingData, options: Options, series: bool) -> ExactProblem:
     if not series:
         return ExactProblem(spec, data, exact=ExactDensity.of(spec, data.rows, options))
-    spec = replace(spec, layout=as_series(data))
+    spec = replace(spec, layout=as_series(data, spec.recipe.likelihood == "auto"))
     return ExactProblem(spec, data, exact=SeriesDensity.of(spec, data.rows, options))
 
 

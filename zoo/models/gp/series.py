@@ -145,7 +145,7 @@ def _ceiling(column: Column, rows: Batch) -> float:
     return top if column.high <= top and luck < _SURELY_CAPPED else UNBOUNDED
 
 
-def as_series(data: TrainingData) -> Layout:
+def as_series(data: TrainingData, bounded: bool) -> Layout:
     """With the seasons, the days of the month and the bounds that these series have in common."""
     layout, rows, table = data.layout, data.rows, table_of(data.schema)
     if (time := table.columns[table.owners[layout.clock[0]]]).kind == "date":
@@ -165,7 +165,7 @@ def as_series(data: TrainingData) -> Layout:
     seasons = seasons_of(local, z, [period / time.scale for period in time.cycles], step)
     count, zeros = int(group.max()) + 1, amounts and not y.all()
     layout = replace(layout, seasons=seasons, days=days, groups=0, series=count, zeros=zeros)
-    return replace(layout, bounds=_bounds(data, group))
+    return replace(layout, bounds=_bounds(data, group) if bounded else ())
 
 
 def _bounds(data: TrainingData, group: np.ndarray) -> tuple[float, ...]:
