@@ -32,7 +32,7 @@ _SAFE_PASSES = 100
 """A flow learns what images share long before it learns them by heart, which takes steps in
 proportion to their number (Bonnaire et al. 2025). With no image held out it stops here, and
 otherwise its first cycle is under half of this. More sharpen samples, and risk copies."""
-_STEPS_PER_LATENT, _FEWEST_STEPS, _MOST_STEPS = 18, 3000, 12_000
+_STEPS_PER_LATENT, _FEWEST_STEPS, _MOST_STEPS = 36, 3000, 12_000
 """Of the prior, while held-out images gain. More keep improving the samples, ever more slowly."""
 _MOST_HELD_OUT = 128
 """Images, and at most a tenth. More judge a cycle more surely, and leave fewer to learn from."""
