@@ -223,3 +223,10 @@ def test_degenerate_rows_give_a_finite_fit(x, y):
     prediction = fit(zoo.DeepGP(likelihood="normal"), "auto", x, y).predict(x)
     assert np.isfinite(prediction.interval()).all() and np.isfinite(prediction.functions).all()
     assert np.abs(prediction.mean - y).max() < (0.5 if len(y) == 2 else 0.01) * np.ptp(y)
+
+
+@pytest.mark.parametrize("likelihood", ["normal", "log-normal"])
+def test_a_wild_trial_point_scores_nan_and_does_not_stop_the_search(likelihood):
+    model = fit(zoo.DeepGP(likelihood=likelihood), "auto", X, np.exp(Y / 3)).model
+    points = torch.stack([model.start, model.start * np.nan]).double()
+    assert model.evidence(points, model.rows)[0].isfinite().tolist() == [True, False]

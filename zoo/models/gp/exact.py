@@ -168,10 +168,10 @@ class ExactModel(Program):
         )
 
     def evidence(self, points: Tensor, rows: Batch, grad: bool = True) -> list[Tensor]:
-        """log p(rows | point), and its gradient if wanted."""
+        """log p(rows | point), and its gradient if wanted. A wild point may score NaN."""
         found = []
         for group in self._groups(points, len(rows)):
-            with torch.set_grad_enabled(grad):
+            with torch.set_grad_enabled(grad), pyro.validation_enabled(False):
                 flat = group.clone().requires_grad_()
                 values = self.likelihood(self.one_by_one(flat, rows)).log_prob(rows.y.double())
                 values = values.sum(1) + 0 * flat[:, 0]
