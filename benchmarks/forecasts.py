@@ -4,6 +4,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,7 @@ SHARES = (0.6, 0.7, 0.8)
 PR_SSM = {"actuator": 0.446, "drive": 0.332, "ballbeam": 0.045, "dryer": 0.083, "gas_furnace": 1.26}
 DECILES = np.arange(1, 10) / 10
 DEMANDS = ("rare", "steady", "lumpy", "drifting", "fading", "weekly")
-PARTS = ("competitions", "demand", "totals", "long", "series", "mauna_loa")
+PARTS = ("competitions", "demand", "totals", "shared", "long", "series", "mauna_loa")
 PARTS += ("exact", "search", "systems", "sunspots")
 
 
@@ -177,6 +178,23 @@ def totals(ledger: Ledger) -> pd.DataFrame:
     return ledger.frame()
 
 
+def shared(ledger: Ledger) -> pd.DataFrame:
+    """How often a month's total over 30 stores that share shocks lies in its 90% interval."""
+
+    def job(model: str, correlation: float, seed: int) -> dict[str, float]:
+        rng = np.random.default_rng(seed)
+        shocks = correlation**0.5 * rng.normal(size=172)
+        shocks = shocks + (1 - correlation) ** 0.5 * rng.normal(size=(30, 172))
+        past, future = np.split(100 + lfilter([3], [1, -0.7], shocks)[:, 100:], [60], 1)
+        paths = forecast(long_table(past, "MS"), 12, getattr(zoo, model)()).sample(500, seed=0)
+        ends = np.quantile(paths.reshape(500, 30, 12).sum(1), [0.05, 0.95], axis=0)
+        return {"covers": covered(future.sum(0), ends.T)}
+
+    for model, correlation, seed in product(("DeepGP", "BNN"), (0.5, 0.9), range(20)):
+        ledger.once(job, model=model, correlation=correlation, seed=seed)
+    return ledger.frame().groupby(["model", "correlation"])["covers"].agg(["mean", "sem"])
+
+
 def long(ledger: Ledger, seeds: Any = range(3)) -> pd.DataFrame:
     """A week ahead from 30,000 hours with a day, a week, a wandering level and noise."""
     from statsforecast.models import MSTL
@@ -299,6 +317,7 @@ def main() -> None:
         "competitions": partial(competitions, ways=ways),
         "demand": partial(demand, ways=ways),
         "totals": totals,
+        "shared": shared,
         "long": long,
         "exact": experiments.regression,
         "search": experiments.search,

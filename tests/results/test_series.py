@@ -254,3 +254,18 @@ def test_a_fit_that_cannot_follow_the_season_fails_its_diagnosis():
     value = table["value"] * (1 + (table["date"].dt.month % 3 == 0))
     diagnosis = series(table["date"], value, zoo.BNN(hidden=()), steps=30).diagnose()
     assert "last season" in diagnosis["signal"].message and not diagnosis.ok
+
+
+def test_a_shock_that_series_share_is_no_season_for_them_to_borrow():
+    """Without a season, 60% or more of the chance coefficients go. A real one stays whole."""
+    rng, table = np.random.default_rng(0), stores(12, 60)[0]
+    shocks = 3 * rng.normal(size=60) + rng.normal(size=(12, 60))
+
+    def course(value):
+        past = table.assign(value=100 + value.ravel())
+        result = fit(zoo.DeepGP(), "auto", past, target="value", time="date", group="store")
+        return result.model.courses[0].numpy()
+
+    assert np.mean(course(shocks) == 0) >= 0.6
+    season = 100 * np.exp(0.4 * np.sin(np.pi * np.arange(60) / 6)) - 100
+    assert np.abs(course(shocks + season)).max() == pytest.approx(0.4, abs=0.03)

@@ -45,6 +45,9 @@ is that of Normal noise around a running median of so many rows. Fewer would ove
 _BORROWED_ROWS, _RIDGE = 2.0, 0.1
 """The rows that the other series' usual change counts for, and the ridge on their usual course.
 More of either steadies a short series, and fits an unusual one worse."""
+_STRETCHES = 4
+"""Errors within one such part of the past count together when a course is tested. With more parts,
+noise that cancels from one change to the next would hide a real drift."""
 _FULLER = 1.5
 """A table holds several series if it has this many rows for each time, and a column has at most
 this many values for each row of the fullest time. Looser limits take covariates for names."""
@@ -258,8 +261,10 @@ class SeriesModel(ExactModel):
         self.shapes[first : first + len(pieces), 0] = unit
         gram = sum(x.T @ x for x, _ in changes) + _RIDGE * torch.eye(self.courses.shape[1])
         total = sum(x.T @ z for x, z in changes)
+        times = torch.cat([piece.x[1:, self.layout.clock[0]] for piece in pieces])
+        kept = _beyond_chance(*map(torch.cat, zip(*changes, strict=True)), times, gram)
         for number, (x, z) in enumerate(changes, first):
-            self.courses[number] = torch.linalg.solve(gram - x.T @ x, total - x.T @ z)
+            self.courses[number] = kept * torch.linalg.solve(gram - x.T @ x, total - x.T @ z)
 
     def is_amount(self, piece: int) -> bool:
         return self.positive and piece < self.layout.series
@@ -449,6 +454,20 @@ class SeriesModel(ExactModel):
         power = self.described(self.start.double()[None]).get("power", torch.ones(1)).mean()
         support = "counts" if self._whole else "amounts" if self.positive else "real"
         return super().learned() | {"support": support, "power": float(power)}
+
+
+def _beyond_chance(x: Tensor, z: Tensor, times: Tensor, gram: Tensor) -> Tensor:
+    """The share to keep of each coefficient of z on x: 1 − its variance over its square, if > 0.
+
+    A shock that all series share would pass for a drift or a season that each of them confirms.
+    So the variance sums the errors over series and nearby times (Driscoll and Kraay 1998).
+    """
+    fitted, (each, at) = torch.linalg.solve(gram, x.T @ z), times.unique(return_inverse=True)
+    near = 1 + len(each) // _STRETCHES
+    scores = x.new_zeros(len(each) + 2 * near, x.shape[1])
+    totals = scores.index_add(0, at + near, x * (z - x @ fitted)[:, None]).cumsum(0)
+    variance = torch.linalg.solve(gram, (totals[near:] - totals[:-near]).T).square().sum(1) / near
+    return (1 - variance / fitted.square()).nan_to_num(0).clamp(min=0)
 
 
 def _chance(found: Latent, paths: int, least: float) -> Tensor:
