@@ -3,7 +3,6 @@
 import argparse
 import time
 import warnings
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,17 +14,8 @@ from benchmarks.harness import Ledger, parser, start, with_error
 from zoo.diagnostics.sample_plots import image_grid
 
 fit = partial(zoo.fit, progress=False)
-BINARY = zoo.VAE(likelihood="bernoulli")
-RUNS: dict[str, dict[str, Any]] = {
-    "classic": {
-        "model": replace(BINARY, flow=1, residual=False),
-        "guide": "map",
-        "steps": 34_000,
-        "validation": 0,
-    },
-    "default": {"model": BINARY, "guide": "auto"},
-    "long": {"model": BINARY, "guide": "map", "steps": 25_000, "lr": 2e-3, "validation": 0},
-}
+DRAWS = 8
+"""Of the decoder's weights, which share the importance samples."""
 
 
 def save_grid(options: argparse.Namespace, name: str, images: np.ndarray) -> None:
@@ -36,16 +26,16 @@ def train(options: argparse.Namespace) -> None:
     """The time is by the clock, and includes compiling."""
     images = np.load(options.data / "images/mnist.npz")["x_train"]
 
-    def job(run: str) -> dict[str, Any]:
+    def job() -> dict[str, Any]:
         began = time.perf_counter()
-        result = fit(data=images, **RUNS[run])
+        result = fit(zoo.VAE(likelihood="bernoulli"), "auto", images)
         seconds = time.perf_counter() - began
-        result.save(options.out / f"mnist_{run}.zoo")
-        save_grid(options, f"mnist_{run}", result.generate(100, noise=False, seed=0))
+        result.save(options.out / "mnist.zoo")
+        save_grid(options, "mnist", result.generate(100, noise=False, seed=0))
         return {"seconds": seconds, "threads": options.threads, "steps": result.settings["steps"]}
 
     ledger = Ledger(options.out / "mnist_training.jsonl")
-    ledger.once(job, run=options.run)
+    ledger.once(job)
     print(ledger.frame())
 
 
@@ -54,18 +44,14 @@ def score(options: argparse.Namespace) -> None:
     grey = np.load(options.data / "images/mnist.npz")["x_test"]
     rng = np.random.default_rng(0)
     digits = rng.permutation(255 * (rng.random(grey.shape) < grey / 255).astype(np.uint8))
-    result = zoo.load(options.out / f"mnist_{options.run}.zoo")
-    draws = 1 if result.settings["guide"] == "map" else 8
+    result = zoo.load(options.out / "mnist.zoo")
 
     def job(block: int) -> dict[str, float]:
         rows = digits[250 * block : 250 * (block + 1)]
-        return {
-            "nll": -result.log_prob(
-                rows, samples=options.samples // draws, draws=draws, seed=block
-            ).mean()
-        }
+        scores = result.log_prob(rows, samples=options.samples // DRAWS, draws=DRAWS, seed=block)
+        return {"nll": -scores.mean()}
 
-    ledger = Ledger(options.out / f"mnist_{options.run}.jsonl")
+    ledger = Ledger(options.out / "mnist.jsonl")
     for block in range(options.digits // 250):
         ledger.once(job, block=block)
     print(with_error(ledger.frame()["nll"]), "nats on", 250 * len(ledger.frame()), "digits")
@@ -122,9 +108,8 @@ def main() -> None:
     parts = {part.__name__: part for part in (train, score, frey, conditional, few_labels)}
     arguments = parser(__doc__)
     arguments.add_argument("part", choices=parts)
-    arguments.add_argument("--run", choices=RUNS, default="classic")
     arguments.add_argument("--digits", type=int, default=10_000)
-    arguments.add_argument("--samples", type=int, default=5000)
+    arguments.add_argument("--samples", type=int, default=256)
     options = start(arguments)
     warnings.filterwarnings("ignore", "The images have grey levels", zoo.Notice)
     parts[options.part](options)
