@@ -262,7 +262,8 @@ class SeriesModel(ExactModel):
         gram = sum(x.T @ x for x, _ in changes) + _RIDGE * torch.eye(self.courses.shape[1])
         total = sum(x.T @ z for x, z in changes)
         times = torch.cat([piece.x[1:, self.layout.clock[0]] for piece in pieces])
-        kept = _beyond_chance(*map(torch.cat, zip(*changes, strict=True)), times, gram)
+        terms, steps = (torch.cat(part) for part in zip(*changes, strict=True))
+        kept = _beyond_chance(terms, steps, times, gram)
         for number, (x, z) in enumerate(changes, first):
             self.courses[number] = kept * torch.linalg.solve(gram - x.T @ x, total - x.T @ z)
 
