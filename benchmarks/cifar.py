@@ -48,6 +48,9 @@ def normalised(inputs: int, outputs: int, kernel: int = 1) -> nn.Module:
 class NetworkInNetwork(nn.Module):
     """Three convolutions, each followed by two 1×1 layers, and a global average (Lin et al. 2014).
 
+    After each pooling, every activation has a weight of its own in `gates`. The guide drops those,
+    which is the papers' dropout. Dropping a convolution's inputs would drop whole channels.
+
     If `supervised`, each of the three also feeds a classifier of its own (Lee et al. 2015), whose
     logits follow the network's. Those classifiers read a 4×4 average, and have a softmax loss.
     """
@@ -65,12 +68,16 @@ class NetworkInNetwork(nn.Module):
                 nn.Sequential(normalised(wide, wide), nn.Conv2d(wide, 10, 1)),
             ]
         )
+        self.gates = nn.ParameterList([torch.ones(narrow * 16 * 16), torch.ones(wide * 8 * 8)])
         self.companions = nn.ModuleList(nn.Linear(16 * wide, 10) for _ in range(3 * supervised))
 
     def forward(self, x: Tensor) -> Tensor:
         x, others = x.contiguous(memory_format=torch.channels_last), []
         for at, convolution in enumerate(self.convolutions):
-            x = convolution(F.max_pool2d(x, 3, 2, 1) if at else x)
+            if at:
+                x = F.max_pool2d(x, 3, 2, 1)
+                x = x * self.gates[at - 1].view(*x.shape[2:], -1).permute(2, 0, 1)
+            x = convolution(x)
             if self.companions:
                 others.append(self.companions[at](F.avg_pool2d(x, 8 >> at).flatten(1)))
             x = self.perceptrons[at](x)
@@ -96,8 +103,7 @@ def published(options: argparse.Namespace, task: str, seed: int) -> dict[str, An
     (train, test), size = images(options.images), SIZES[options.size]
     torch.manual_seed(seed)
     network = NetworkInNetwork(size.width, supervised=task != "nin")
-    dropped = ("convolutions.1.0.weight", "convolutions.2.0.weight")
-    sites = {name: 1 if name in dropped else None for name, _ in network.named_parameters()}
+    sites = {name: 0 if "gates" in name else None for name, _ in network.named_parameters()}
     began = time.perf_counter()
     fit = zoo.fit(
         zoo.BNN(network=network, prior_scale=20, augment=task == "augmented-dsn"),
