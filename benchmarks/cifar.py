@@ -26,7 +26,7 @@ class Size(NamedTuple):
     draws: int
 
 
-SIZES = {"half": Size(0.5, 30, 30), "full": Size(1, 100, 100)}
+SIZES = {"half": Size(0.5, 15, 30), "full": Size(1, 100, 100)}
 BATCH = 64
 
 

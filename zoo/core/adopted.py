@@ -199,6 +199,7 @@ class BayesianModule(Network):
         self._all_norms = [layer for layer in every if isinstance(layer, _BatchNorm)]
         tracking = (norm for norm in self._all_norms if norm.track_running_stats)
         self._norms = [norm for norm in tracking if not pretrained and _is_trained(norm, chosen)]
+        self.is_normalised = bool(self._norms)
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in every)
         self._demote(chosen, pretrained)
         self._cuts = [frozenset([*chosen, *dict(self.module.named_parameters())])]

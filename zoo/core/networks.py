@@ -37,6 +37,8 @@ class Network(nn.Module):
     """Whether some of its layers are frozen."""
     is_head = False
     """Whether all of them are, but for one dense layer."""
+    is_normalised = False
+    """Whether it has batch normalisation, and is trained from scratch."""
     takes_samples = False
     """Whether x may be (rows, samples, features), with any noise per row shared by its samples."""
     learning_rate = 0.01

@@ -43,6 +43,8 @@ _WIDE_PRIOR = 5.0
 """The deviation of a regression's standardised coefficients. Narrower shrinks real effects."""
 _MOST_HEAD_WEIGHTS = 6000
 """For a head to get a full covariance, which predicts better and costs the cube of this."""
+_KERNEL_RATE = 10.0
+"""The factor on Muon's steps for kernels. Batch normalisation undoes a kernel's size."""
 
 
 class BNNModel(NetworkProgram):
@@ -117,7 +119,10 @@ class ImageModel(BNNModel):
         return replace(rows, x=self.augmentation(self.given(rows.x))) if self.augments else rows
 
     def schedule(self) -> Schedule:
-        return replace(super().schedule(), augmentations=AMOUNTS if self._open else {})
+        sites = self.network.sites if self.network.is_normalised else []
+        kernels = {site.name: _KERNEL_RATE for site in sites if len(site.shape) == 4}
+        usual = replace(super().schedule(), rate_factors=kernels, muon=tuple(kernels))
+        return replace(usual, augmentations=AMOUNTS if self._open else {})
 
     def hyperparameters(self) -> dict[str, Tensor]:
         amounts = dict(self.augmentation.named_buffers()) if self.augments else {}
@@ -133,7 +138,6 @@ class ConvolutionalModel(ImageModel):
 
     def schedule(self) -> Schedule:
         rows, batch = self.layout.rows, min(self.layout.rows, 64)
-        kernels = [site.name for site in self.network.sites if len(site.shape) == 4]
         steps = min(max(20 * rows // batch, 300), 6000)
         return replace(
             super().schedule(),
@@ -144,8 +148,6 @@ class ConvolutionalModel(ImageModel):
             regularisers={"kl_weight": 0.01, "p": 0.05, "prior_scale": 20.0, "beta_nll": 0.5},
             tuned=(),
             untuned={},
-            rate_factors=dict.fromkeys(kernels, 10.0),
-            muon=tuple(kernels),
         )
 
 
