@@ -48,6 +48,9 @@ More of either steadies a short series, and fits an unusual one worse."""
 _STRETCHES = 4
 """Errors within one such part of the past count together when a course is tested. With more parts,
 noise that cancels from one change to the next would hide a real drift."""
+_CHANCE = 2.0
+"""The standard errors within which a course's coefficient is put down to chance. With one, a third
+of the shocks that series share would be carried on as seasons or drift."""
 _FULLER = 1.5
 """A table holds several series if it has this many rows for each time, and a column has at most
 this many values for each row of the fullest time. Looser limits take covariates for names."""
@@ -458,7 +461,7 @@ class SeriesModel(ExactModel):
 
 
 def _beyond_chance(x: Tensor, z: Tensor, times: Tensor, gram: Tensor) -> Tensor:
-    """The share to keep of each coefficient of z on x: 1 − its variance over its square, if > 0.
+    """The share to keep of each coefficient of z on x, by the garrote of Breiman (1995).
 
     A shock that all series share would pass for a drift or a season that each of them confirms.
     So the variance sums the errors over series and nearby times (Driscoll and Kraay 1998).
@@ -468,7 +471,7 @@ def _beyond_chance(x: Tensor, z: Tensor, times: Tensor, gram: Tensor) -> Tensor:
     scores = x.new_zeros(len(each) + 2 * near, x.shape[1])
     totals = scores.index_add(0, at + near, x * (z - x @ fitted)[:, None]).cumsum(0)
     variance = torch.linalg.solve(gram, (totals[near:] - totals[:-near]).T).square().sum(1) / near
-    return (1 - variance / fitted.square()).nan_to_num(0).clamp(min=0)
+    return (1 - _CHANCE**2 * variance / fitted.square()).nan_to_num(0).clamp(min=0)
 
 
 def _chance(found: Latent, paths: int, least: float) -> Tensor:
