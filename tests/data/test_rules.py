@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.datasets import load_wine
 
 import zoo
 from tests.problems import animals, brief, fit, rides
@@ -41,6 +42,12 @@ def test_independent_columns_have_no_rules(seed):
     rng = np.random.default_rng(seed)
     table = pd.DataFrame(rng.normal(3 * np.arange(6), 1, (40, 6))).add_prefix("x")
     assert rules_of(table.assign(a=rng.choice([*"abc"], 40), b=rng.choice([*"de"], 40))) == ()
+
+
+def test_the_last_decimal_is_not_listed_as_a_grid():
+    wine = load_wine(as_frame=True).data[["alcohol", "color_intensity"]]  # One cell is 9.899999.
+    listed = rules_of(wine.assign(price=np.arange(len(wine)) / 4))
+    assert [rule for rule in listed if "steps" in rule] == ["price moves in steps of 0.25"]
 
 
 @pytest.mark.slow

@@ -170,7 +170,8 @@ class RuledTable(Table):
         return replace(self, variables=table.columns)
 
     def listed_rules(self) -> tuple[str, ...]:
-        return tuple(rule.text(self.columns) for rule in self._rules)
+        notable = (rule for rule in self._rules if not rule.is_rounding(self.columns))
+        return tuple(rule.text(self.columns) for rule in notable)
 
     def check_rules(self, rows: np.ndarray) -> None:
         for rule in self._rules:

@@ -57,6 +57,10 @@ class Rule(NamedTuple):
             return (left < -value) | ((left > value) & (self.kind == "sum"))
         return (cells < value) if self.kind == "least" else (cells > value) & (self.kind == "most")
 
+    def is_rounding(self, columns: Sequence[Column]) -> bool:
+        """Whether it is only the grid of the column's last decimal, which one cell can set."""
+        return self.kind == "grid" and self.values[0] == 1 / 10 ** columns[self.at].decimals
+
     def text(self, columns: Sequence[Column]) -> str:
         column, parts = columns[self.at], " + ".join(columns[at].name for at in self.parts)
         name, value = column.name, self.numbers[0]
@@ -114,8 +118,8 @@ def _of_column(cells: np.ndarray, common: np.ndarray, at: int, column: Column) -
     if not dated and counts[-1] >= max(EVIDENCE, counts[-2] / 2) and values[-1] in cells[common]:
         yield Rule("most", at, (), (float(values[-1]),))
     units = 10**column.decimals
-    exact = column.whole or column.decimals or (dated and column.resolution in "Dhms")
-    if exact and column.resolution != "ms" and np.abs(values).max() * units < 2**53:
+    exact = column.whole or column.decimals or column.resolution in ("D", "h", "m", "s")
+    if exact and np.abs(values).max() * units < 2**53:
         step = np.gcd.reduce(np.rint(np.diff(values) * units).astype(np.int64))
         step = step if len(values) >= EVIDENCE else 1
         if step > 1 or column.decimals:
