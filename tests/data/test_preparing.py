@@ -267,3 +267,10 @@ def test_a_shuffled_outcome_beside_a_table_with_no_index_is_pointed_out(form):
         with pytest.warns(Notice, match=r"paired by position.*y\.sort_index"):
             inputs, outcomes = call(form(x[::-1]), y[::-1])[-2:]
         np.testing.assert_allclose(np.sin(inputs["width"]), np.ravel(outcomes))
+
+
+@pytest.mark.parametrize("even_rows", [0, np.nan])
+def test_a_flag_in_every_other_row_of_a_long_table_is_no_outlier(even_rows):
+    frame = pd.DataFrame({"treated": [even_rows, 1] * 60_000, "y": np.linspace(0, 1, 120_000)})
+    inputs = prepare(frame, target="y")[0].inputs
+    assert not inputs.columns[0].limits and len(np.unique(inputs.features(frame[:2]), axis=0)) == 2

@@ -145,10 +145,13 @@ class Column:
         if self.kind != "number" or not standardize:
             return self
         values = self.values(series)
-        distinct = np.unique(values[:: 1 + len(values) // 100_000])
-        distinct = distinct[~np.isnan(distinct)]
-        low, high = np.quantile(distinct, [0.05, 0.95], method="nearest")
-        reach = OUTLIER * (high - low)
+        known = values[~np.isnan(values)]
+        # Thinned rows clear most columns quickly, but they may miss every 1 of a flag.
+        for rows in (known[:: 1 + len(known) // 100_000], known):
+            low, high = np.quantile(np.unique(rows), [0.05, 0.95], method="nearest")
+            reach = OUTLIER * (high - low)
+            if low - reach <= self.low and self.high <= high + reach:
+                return self
         return self._clipped(values, low - reach, high + reach, standardize)
 
     def clip_outcome_outliers(self, values: np.ndarray, standardize: bool) -> "Column":
