@@ -163,3 +163,9 @@ def test_another_librarys_frame_keeps_its_names_and_types(library):
 def test_an_ordered_category_keeps_its_order_in_arrow():
     sizes = pd.Categorical(["S", "L", "M"], ["S", "M", "L"], ordered=True)
     assert fitted(pa.table({"size": sizes})).columns[0].classes == ("S", "M", "L")
+
+
+def test_decimals_are_those_of_every_row():
+    frame = pd.DataFrame({"a": np.r_[np.zeros(6000), np.arange(1, 40) / 1000]})
+    table = fitted(frame)
+    pd.testing.assert_frame_equal(table.decode(table.encode(frame), sample=True), frame)

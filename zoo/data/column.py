@@ -101,9 +101,9 @@ class Column:
             column = replace(column, resolution=(step := dates.resolution(known)), zone=zone)
             cycles = dates.cycles(known, step)
             return replace(column, cycles=cycles, dtype=series.dt.unit, lenient=lenient)
+        whole = _is_rounded(known, 0)
         # Among fewer than 20 values, few decimals may be chance.
-        few, whole = known[:5000], bool((known == np.rint(known)).all())
-        exact = (d for d in range(1, 7) if len(few) >= 20 and (few == few.round(d)).all())
+        exact = (d for d in range(1, 7) if len(known) >= 20 and _is_rounded(known, d))
         column = replace(column, whole=whole, decimals=0 if whole else next(exact, 0))
         return replace(column, dtype=str(series.dtype), lenient=lenient)
 
@@ -277,6 +277,11 @@ class Column:
         if isinstance(dtype, np.dtype):
             return values if dtype.kind in "SU" else values.astype(dtype)
         return pd.Series(values).astype(dtype).array
+
+
+def _is_rounded(values: np.ndarray, decimals: int) -> bool:
+    """The first values are tried first, since they usually show that it is not."""
+    return all((part == part.round(decimals)).all() for part in (values[:5000], values))
 
 
 def _before_jump(rising: np.ndarray, origin: float) -> float:
