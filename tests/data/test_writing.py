@@ -50,3 +50,8 @@ def test_a_private_file_stays_private(tmp_path):
 def test_only_a_plain_negative_number_goes_unmarked(capsys):
     write_table(pd.DataFrame({"a": ["-1.5", "-1+1", "-A1", "-2e3"]}), None)
     assert capsys.readouterr().out.split() == ["a", "-1.5", "'-1+1", "'-A1", "-2e3"]
+
+
+def test_a_nullable_column_may_be_empty(capsys):
+    write_table(pd.DataFrame({"a": pd.array([None], "Float64"), "b": [1]}), None)
+    assert capsys.readouterr().out == "a,b\n,1\n"

@@ -53,7 +53,8 @@ def _escaped(value: Any) -> Any:
 
 
 def _printable(column: pd.Series) -> pd.Series:
-    if column.dtype.kind == "f" and (column.dropna() % 1 == 0).all() and column.abs().max() < 1e15:
+    known = column.dropna()
+    if column.dtype.kind == "f" and (known % 1 == 0).all() and (known.abs() < 1e15).all():
         return column.astype("Int64")
     if column.dtype.kind in "biufmM":
         return column
