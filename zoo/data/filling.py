@@ -9,8 +9,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.data.cells import changed, mask_missing
-from zoo.data.files import LabelledImages
-from zoo.data.frames import is_numeric, named, native
+from zoo.data.frames import is_numeric, named, native, row_as_frame, without_labels
 from zoo.data.images import Images
 from zoo.data.missingness import draw_missing
 from zoo.data.schema import Codec
@@ -25,9 +24,7 @@ def rows_of(codec: Codec, data: Any) -> Any:
     if isinstance(codec, Table) and isinstance(data, pd.DataFrame) and data.index.name == LINE:
         used = find(codec.names, list(data.columns))
         data = changed(data, [name for name in data.columns if name not in used], mask_missing)
-    if isinstance(data, pd.Series) and data.index.inferred_type == "string":
-        return pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
-    return data.images if isinstance(data, LabelledImages) else data
+    return row_as_frame(without_labels(data))
 
 
 def filled(codec: Codec, data: Any, values: np.ndarray) -> Any:

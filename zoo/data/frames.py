@@ -99,6 +99,18 @@ def _array(data: Any) -> Data:
     return array
 
 
+def without_labels(data: Any) -> Any:
+    """The array of `LabelledImages`. Other data stays as it is."""
+    return data.images if isinstance(data, LabelledImages) else data
+
+
+def row_as_frame(data: Any) -> Any:
+    """A Series that is indexed by names is one row of a table. Other data stays as it is."""
+    if isinstance(data, pd.Series) and data.index.inferred_type == "string":
+        return pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
+    return data
+
+
 def is_frame(data: Any) -> bool:
     """Whether it is a frame of pandas, Polars, Arrow or any other library that narwhals knows."""
     frame = data if isinstance(data, pd.DataFrame) else nw.from_native(data, pass_through=True)

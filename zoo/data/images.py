@@ -5,8 +5,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from zoo.data.files import LabelledImages
-from zoo.data.frames import is_numeric, native
+from zoo.data.frames import is_numeric, native, without_labels
 from zoo.errors import DataError, notify
 
 Layout = Literal["hw", "chw", "hwc"]
@@ -109,8 +108,7 @@ class Images:
 
     def stack(self, data: Any) -> np.ndarray:
         """(N, C, H, W) in the user's units: a view, if the data is an array."""
-        data = native(data)
-        images = data.images if isinstance(data, LabelledImages) else data
+        images = without_labels(native(data))
         if not is_numeric(images):
             raise DataError("This fit takes images: a numeric array, a tensor or a folder.")
         layouts: tuple[Layout, ...] = (self.layout, "hw", "chw", "hwc")

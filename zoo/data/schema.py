@@ -11,7 +11,7 @@ import pandas as pd
 from zoo.data import roles
 from zoo.data.column import Column
 from zoo.data.files import LabelledImages
-from zoo.data.frames import is_numeric, named, native
+from zoo.data.frames import is_numeric, named, native, row_as_frame, without_labels
 from zoo.data.images import Images
 from zoo.data.roles import Values
 from zoo.data.ruled import RuledTable
@@ -66,8 +66,7 @@ class Arrays:
         return x.astype(np.int64 if self.tokens else np.float32, order="C")
 
     def _stack(self, data: Any) -> np.ndarray:
-        data = native(data)
-        x = np.asarray(data.images if isinstance(data, LabelledImages) else data)
+        x = np.asarray(without_labels(native(data)))
         for rows in (x, x[..., None], x[None]):
             if is_numeric(rows) and rows.shape[1:] == self.feature_shape:
                 return rows
@@ -188,7 +187,7 @@ class Schema:
             raise DataError(f"This fit was made without `{role}`, so it takes none.")
         if not (wanted := [role for role in needed if role in given or role in columns]):
             return data, found
-        frame = self._named(data.images if isinstance(data, LabelledImages) else data)
+        frame = self._named(row_as_frame(without_labels(data)))
         for role in wanted:
             spec = given[role] if role in given else columns[role].name
             if role in given and not isinstance(spec, str):
@@ -202,8 +201,6 @@ class Schema:
 
     def _named(self, data: Any) -> pd.DataFrame:
         """The rows under the names that training had for their columns."""
-        if isinstance(data, pd.Series) and data.index.inferred_type == "string":
-            return native(data.to_dict())
         if isinstance(data, pd.DataFrame):
             return named(data, "x")
         if not isinstance(table := self.inputs or self.outcomes, Table):
@@ -242,9 +239,7 @@ class Schema:
             if (y := labelled({**data}, names or None)[1]) is not None:
                 return native(y)
         if isinstance(inputs, Table) and isinstance(outcomes, Table):
-            if isinstance(data, pd.Series) and data.index.inferred_type == "string":
-                data = native(data.to_dict())
-            if isinstance(data, pd.DataFrame):
+            if isinstance(data := row_as_frame(data), pd.DataFrame):
                 frame = named(data, "x")
                 purpose = "the outcome to score against (or give y)"
                 return frame[require(outcomes.names, list(frame.columns), purpose)]

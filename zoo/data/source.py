@@ -16,7 +16,7 @@ from zoo.data import roles
 from zoo.data.cells import changed, declared_labels
 from zoo.data.column import POOLED, Kind
 from zoo.data.files import LabelledImages, several
-from zoo.data.frames import is_images, is_numeric, named, native
+from zoo.data.frames import is_images, is_numeric, named, native, without_labels
 from zoo.data.images import Images
 from zoo.data.kinds import (
     Classes,
@@ -306,8 +306,7 @@ def _resolved(wanted: Iterable[Any], names: list[str], data: Any, purpose: str) 
 
 
 def _frame(data: Any, prefix: str) -> Any:
-    if isinstance(data, LabelledImages):
-        return data.images
+    data = without_labels(data)
     return data if is_images(data) else named(data, prefix)
 
 

@@ -12,8 +12,7 @@ import pandas as pd
 
 from zoo.data.column import UNSEEN, Column
 from zoo.data.effects import design
-from zoo.data.files import LabelledImages
-from zoo.data.frames import Data, is_images, is_numeric, named, native
+from zoo.data.frames import Data, is_images, is_numeric, named, native, row_as_frame, without_labels
 from zoo.data.spelling import LINE, cell, find, fold, listing, require
 from zoo.errors import DataError, Notice, notify
 
@@ -329,12 +328,12 @@ class Table:
     def select(self, data: Any) -> Data:
         """The table's columns in its order: a 2-D array, or a frame under the table's names."""
         data, names = native(data, self.as_text), self.names
-        if isinstance(data, LabelledImages) or is_images(data):
+        if is_images(without_labels(data)):
             raise DataError(f"Expected a table with the columns {listing(names)}, but got images.")
         layouts = {len(layout): layout for layout in (*self.layouts, tuple(names))}
         if isinstance(data, pd.Series):
             if data.index.inferred_type == "string" and any(find(names, list(data.index))):
-                data = pd.DataFrame([data.to_dict()], [0 if data.name is None else data.name])
+                data = row_as_frame(data)
             else:
                 data = data.to_frame(names[0]) if len(names) == 1 else data.to_numpy()
         if isinstance(data, pd.DataFrame):
