@@ -55,17 +55,13 @@ class Table:
     @property
     def width(self) -> int:
         """Of what `features_from` takes."""
-        return len(self.columns) + len(self._constants["effect_flags"])
+        return len(self.columns) + len(self._constants["effects"])
 
     @cached_property
     def owners(self) -> np.ndarray:
         """For each feature, the position of the column that it comes from."""
-        numbered = list(enumerate(self.columns))
-        found = [at for at, column in numbered if column.kind != "category"]
-        found += [at for at, column in numbered for _ in column.classes]
-        found += [at for at, column in numbered for _ in column.cycles] * 2
-        found += [at for at, column in numbered for _ in column.effect_table.T]
-        return np.array(found + [at for at, column in numbered if column.gaps])
+        parts = "numbers", "hot", "cyclic", "cyclic", "effects", "flagged"
+        return np.concatenate([self._constants[part] for part in parts])
 
     @property
     def pooled_features(self) -> np.ndarray:
@@ -228,7 +224,8 @@ class Table:
         found["least"], found["most"] = np.reshape(limits, (-1, 2)).T
         labels = [(at, code) for at, column in numbered for code in range(len(column.classes))]
         cycles = [(at, period) for at, column in numbered for period in column.cycles]
-        found["effect_flags"] = flags.repeat([len(c.effect_table.T) for c in self.columns])
+        found["effects"] = np.array([at for at, c in numbered for _ in c.effect_table.T], int)
+        found["effect_flags"] = flags[found["effects"]]
         found["hot"], found["codes"] = _pairs(labels)
         found["cyclic"], found["periods"] = _pairs(cycles)
         return found
@@ -278,15 +275,15 @@ class Table:
         """Encoded rows as `values`. Any rules make them agree with the cells that are `given`."""
         shift, scale = self._field("shift"), self._field("scale")
         found = values = encoded * scale + shift
-        if (
-            sample
-        ):  # A point mass comes back exactly, as the shortest number with the same encoding.
-            rounded = (values.round(digits) for digits in range(9, -1, -1))
-            with np.errstate(over="ignore", invalid="ignore"):
-                for near in chain(rounded, [self._field("low"), self._field("high")]):
-                    same = ((near - shift) / scale).astype(np.float32) == encoded
-                    found = np.where(same, near, found)
-        return np.minimum(found, self._field("ceiling")) if sample else found
+        if not sample:
+            return values
+        # A point mass comes back exactly, as the shortest number with the same encoding.
+        rounded = (values.round(digits) for digits in range(9, -1, -1))
+        with np.errstate(over="ignore", invalid="ignore"):
+            for near in chain(rounded, [self._field("low"), self._field("high")]):
+                same = ((near - shift) / scale).astype(np.float32) == encoded
+                found = np.where(same, near, found)
+        return np.minimum(found, self._field("ceiling"))
 
     def decode(
         self,
