@@ -17,10 +17,12 @@ import torch
 from onnx import GraphProto, NodeProto, TensorProto, helper, numpy_helper
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch._decomp import core_aten_decompositions
+from torch._decomp import core_aten_decompositions, get_decompositions
 
 from zoo.errors import DataError
 from zoo.runtime.isolation import Watcher, tensors_in
+
+aten = torch.ops.aten
 
 Step = Callable[..., Sequence[Tensor]]
 
@@ -71,11 +73,6 @@ def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
     return x if max is None else torch.where(x > max, max, x)
 
 
-def _log_softmax(x: Tensor, dim: int, _: bool) -> Tensor:
-    x = x - x.amax(dim, keepdim=True)
-    return x - x.exp().sum(dim, keepdim=True).log()
-
-
 def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *rest: Any) -> Any:
     along = (-1, *[1] * (x.dim() - 2))
     slope = (1 if weight is None else weight) * (var + rest[-1]).rsqrt()
@@ -84,16 +81,12 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Tensor, var: Tensor, *r
 
 
 _REWRITTEN: dict[str, Callable[..., Any]] = {
-    "addmm": lambda bias, a, b, beta=1, alpha=1: a @ b * alpha + beta * bias,
-    "all": lambda x, *axes, **kept: (~x).int().sum(*axes, **kept) == 0,
     "any": lambda x, *axes, **kept: x.int().sum(*axes, **kept) > 0,
     "clamp": _clamp,
     "copy": lambda like, x, *_: x.to(like.dtype).expand_as(like),
-    "elu": lambda x, *_: x.where(x > 0, x.exp() - 1),
     "erfc": lambda x: 1 - x.erf(),
     "expm1": lambda x: x.exp() - 1,
     "floor_divide": lambda a, b: (a.double() / b).floor().to(a.dtype),
-    "gelu": lambda x, **_: x * (1 + (x * 0.5**0.5).erf()) / 2,
     "lerp": lambda a, b, weight: a + weight * (b - a),
     "linalg_cholesky_ex": _cholesky,
     "linalg_inv_ex": _inverse,
@@ -102,16 +95,19 @@ _REWRITTEN: dict[str, Callable[..., Any]] = {
     "native_batch_norm": _batch_norm,
     "ne": lambda a, b: ~(a == b),
     "remainder": lambda a, b: a - (a / b).floor() * b,
-    "rsub": lambda a, b: -a + b,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "searchsorted": lambda knots, x: (knots[..., None, :] < x[..., None]).int().sum(-1),
     "_is_all_true": lambda _: torch.tensor(True),  # a distribution's check of its arguments
-    "_log_softmax": _log_softmax,
-    "_softmax": lambda *given: _log_softmax(*given).exp(),
 }
 """Operations in terms of simpler ones. torch's own decompositions serve for many more."""
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
-_decompositions = cache(core_aten_decompositions)
+
+
+@cache
+def _decompositions() -> dict[Any, Callable[..., Any]]:
+    """torch's, into its core operations, and out of those few of them that have no node here."""
+    more = get_decompositions([aten.addmm, aten.elu, aten.gelu, aten._log_softmax, aten._softmax])
+    return dict(core_aten_decompositions().items()) | more
 
 
 class _Value(NamedTuple):
@@ -217,9 +213,9 @@ class Graph(Watcher):
             with self:
                 return func._op_dk(_COMPOSITE, *args, **kwargs)
         if name.endswith("_"):
-            plain = getattr(getattr(torch.ops.aten, name[:-1]), func._overloadname)
+            plain = getattr(getattr(aten, name[:-1]), func._overloadname)
             return self._assigned(args[0], self.dispatch(plain, *args, **kwargs))
-        rewritten = _float_of_bits if func is torch.ops.aten.view.dtype else _REWRITTEN.get(name)
+        rewritten = _float_of_bits if func is aten.view.dtype else _REWRITTEN.get(name)
         if not rewritten and name in _MOVES and not any(recorded[1:]):
             value, result = self._values[id(args[0])], func(*args, **kwargs)
             moved = tensors_in(func(value.entries.contiguous(), *args[1:], **kwargs))
@@ -232,10 +228,10 @@ class Graph(Watcher):
             if found := self._translated(name, made[0], *args, **kwargs):
                 self._named(made[0], found)
                 return result
-        if not (rewritten or func in _decompositions()):
+        if not (simpler := rewritten or _decompositions().get(func)):
             raise DataError(f"Cannot export this fit, because ONNX has no form of torch's {name}.")
         with self:
-            return (rewritten or _decompositions()[func])(*args, **kwargs)
+            return simpler(*args, **kwargs)
 
     def _assigned(self, target: Tensor, value: Tensor) -> Tensor:
         """Change a tensor in place, and with it any that it is a view of."""
@@ -244,8 +240,7 @@ class Graph(Watcher):
             flat = self.constant([-1])
             at = torch.arange(base.untyped_storage().nbytes() // base.itemsize)
             at = at.as_strided(target.shape, target.stride(), target.storage_offset())
-            parts = (self.node("Reshape", part, flat) for part in (self._name(base), name))
-            old, new = parts
+            old, new = (self.node("Reshape", part, flat) for part in (self._name(base), name))
             whole = self.node("ScatterElements", old, self.constant(at.flatten()), new)
             self._named(base, self.node("Reshape", whole, self.constant(base.shape)))
         return self._named(target.copy_(value), name)
@@ -292,7 +287,8 @@ class Graph(Watcher):
                 if name == "avg_pool2d":
                     shape |= {"ceil_mode": any(more[:1]), "count_include_pad": all(more[1:2])}
                     return self.node("AveragePool", self._name(x), **shape)
-                return self.node("MaxPool", self._name(x), ceil_mode=any(more[1:]), **shape)
+                shape |= {"ceil_mode": any(more[1:]), "dilations": more[0] if more else [1, 1]}
+                return self.node("MaxPool", self._name(x), **shape)
             case "constant_pad_nd", (pads, *value):
                 ends = np.pad(np.reshape(pads, (-1, 2)), [(0, x.dim() - len(pads) // 2), (0, 0)])
                 filler = self._name(value[0] if value else 0, out.dtype)
