@@ -72,6 +72,13 @@ def test_a_failed_compile_stays_interpreted(agree, monkeypatch):
     assert len(notices) == 1
 
 
+@pytest.mark.parametrize("shape", [(5, 0, 3), (5, 0, 1), (5, 2, 3), (5, 4, 2), (2, 4, 3)])
+def test_a_thin_product_is_the_product(shape):
+    rows, inner, columns = shape
+    operands = torch.randn(columns), torch.randn(rows, inner), torch.randn(inner, columns)
+    torch.testing.assert_close(backends._product_then_sum(*operands), torch.addmm(*operands))
+
+
 def test_a_bad_option():
     with pytest.raises(ValueError, match="'always'"):
         build(partial(SVI, compile="always"))

@@ -143,7 +143,7 @@ _OPTIONS: dict[str, Any] = {
 def _thin_product(a: Tensor, b: Tensor) -> Any:
     """With a side of one or two, a product is quicker fused with its neighbours than in BLAS."""
     rows, inner, columns = *a.shape[-2:], b.shape[-1]
-    if inner <= 2:
+    if inner in (1, 2):
         return sum(a[..., :, i, None] * b[..., None, i, :] for i in range(inner))
     if columns <= 2:
         return (a[..., :, None, :] * b.mT[..., None, :, :]).sum(-1)
