@@ -251,6 +251,12 @@ def test_bad_input_is_one_line_and_harms_no_file(files, line, cause):
     assert result.stdout == "" and contents() == before
 
 
+@pytest.mark.parametrize("model", ["deep-gp --layers 1 --target y", "GPLVM --no-protect"])
+def test_a_fit_that_needs_its_rows_is_refused_before_it_trains(files, model, monkeypatch):
+    monkeypatch.setattr(zoo, "fit", lambda *_, **__: pytest.fail("It began to train."))
+    assert "--include-data" in run(f"fit sales.csv --model {model} -o new.zoo", 2).stderr
+
+
 @pytest.mark.slow
 def test_demo_writes_its_pictures(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)

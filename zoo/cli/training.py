@@ -30,12 +30,13 @@ def fit(data: list[Path], output: Path, quiet: bool = False, **options: Any) -> 
     DATA is a table (.csv, .tsv, .xlsx, .parquet), an array (.npy, .npz) or a folder of images.
     A recurrent model takes one table for each sequence. Options left out are chosen from the data.
     """
-    model, guide = options.pop("model", "bnn"), options.pop("guide", "auto")
+    model, guide = options.pop("model", "bnn").lower(), options.pop("guide", "auto")
     recipe = _recipe(model, {k: options.pop(k) for k in by_name(RECIPE) if k in options})
     if len(data) > 1 and model != "recurrent-gp":
         raise DataError(f"--model {model} takes one DATA file, and got {len(data)}. Join them.")
     rows = list(data) if len(data) > 1 else data[0]
-    if not (with_rows := options.pop("include_data", False)) and model.lower().endswith("-gp"):
+    may_keep_rows = model.endswith("-gp") or (model == "gplvm" and not recipe.protect)
+    if not (with_rows := options.pop("include_data", False)) and may_keep_rows:
         _check_savable(recipe, guide, rows, options)
     result = zoo.fit(recipe, guide, rows, progress=not quiet, **options)
     if is_first_rank():
