@@ -26,8 +26,7 @@ _rows_output = option("-o", "--output", type=file, help="A table; for images, .p
 def _load(path: Path, command: str) -> Any:
     """The fit at `path`, if it has the method that `command` calls."""
     fit = zoo.load(path)
-    methods = ("predict", "simulate", "generate", "impute")
-    if command not in (usable := [name for name in methods if hasattr(fit, name)]):
+    if command not in (usable := [name for name in _NEEDS if hasattr(fit, name)]):
         others = " or ".join(f"`zoo {name}`" for name in usable)
         raise DataError(f"{path} {_NEEDS[command]} With this fit, use {others}.")
     return fit
@@ -96,7 +95,7 @@ def forecast(
     table = ahead.to_frame(level, quantiles=quantiles).reset_index(allow_duplicates=True)
     if plot:
         with replacing(plot) as scratch:
-            ahead.plot().savefig(scratch, format=plot.suffix[1:].lower())
+            ahead.plot().savefig(scratch)
     return table
 
 

@@ -36,12 +36,10 @@ class Noise(Watcher):
         return values.to(dtype=dtype or torch.get_default_dtype(), device=device, copy=True)
 
     def dispatch(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if torch.Tag.nondeterministic_seeded not in func.tags or kwargs.get("generator"):
-            return func(*args, **kwargs)
         if func in (aten.randn.default, aten.rand.default):
             kind = int(func is aten.rand.default)
             return self._take(kind, args[0], kwargs.get("dtype"), kwargs.get("device"))
-        if func not in _DRAWS:
+        if func not in _DRAWS or kwargs.get("generator"):
             return func(*args, **kwargs)
         kind, convert = _DRAWS[func]
         like = args[0]
