@@ -272,11 +272,15 @@ class LogNormal(Normal):
         self.centre[:], self.spread[:] = y.log().nanmean(0), _spread(y.log())
         super().start_from(self.features(y))
 
-    def forward(self, f: Tensor) -> dist.Distribution:
+    def of_logarithm(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and deviation of log y."""
         scale = self.scale(f) * (self.spread if self.learned else (-self.centre).exp())
-        return dist.LogNormal(
-            self.centre + bent(self.spread * f[..., 0], 15), scale.clamp(max=4), validate_args=False
-        )
+        return self.centre + bent(self.spread * f[..., 0], 15), scale
+
+    def forward(self, f: Tensor) -> dist.Distribution:
+        loc, scale = self.of_logarithm(f)
+        # Pyro's own class validates its Normal whatever it is told, so one NaN would raise.
+        return torch.distributions.LogNormal(loc, scale.clamp(max=4), validate_args=False)
 
     def exposed(self, f: Tensor, log_ratio: Tensor) -> Tensor:
         """The mean is exp(μ + σ²/2), so μ makes up for the change in σ."""

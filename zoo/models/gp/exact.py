@@ -40,8 +40,8 @@ class GivenNormal(Normal):
 
 
 class _LogNormal(GivenNormal, LogNormal):
-    def forward(self, f: Tensor) -> dist.Distribution:
-        return dist.LogNormal(bent(f[..., 0], 25), f[..., 1].clamp(max=4), validate_args=False)
+    def of_logarithm(self, f: Tensor) -> tuple[Tensor, Tensor]:
+        return bent(f[..., 0], 25), f[..., 1]
 
 
 class ExactModel(Program):
