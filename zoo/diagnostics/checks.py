@@ -13,7 +13,7 @@ from zoo.diagnostics.diagnosis import (
     skipped,
     tolerance,
 )
-from zoo.diagnostics.scores import expected_calibration_error, reliability
+from zoo.diagnostics.scores import exceeds, expected_calibration_error, reliability
 
 FEWEST_STEPS = 100
 """A shorter run cannot show that its loss has levelled off, so it fails."""
@@ -161,15 +161,12 @@ def generalisation(train_log_density: np.ndarray, heldout_log_density: np.ndarra
     which means the same for three columns as for a thousand pixels and ignores an outlier.
     """
     name = "overfitting"
-    train, heldout = (
-        np.sort(np.asarray(each, float)[~np.isnan(each)])
-        for each in (train_log_density, heldout_log_density)
-    )
+    train = train_log_density[~np.isnan(train_log_density)].astype(float)
+    heldout = heldout_log_density[~np.isnan(heldout_log_density)].astype(float)
     n, m = len(train), len(heldout)
     if min(n, m) < FEWEST_ROWS:
         return skipped(name, f"Needs at least {FEWEST_ROWS} training and held-out rows.")
-    below = heldout.searchsorted(train, "left") + heldout.searchsorted(train, "right")
-    auc = below.mean() / (2 * m)
+    auc = exceeds(train, heldout)
     passed = auc <= HIGHEST_AUC + 2 * np.sqrt((n + m + 1) / (12 * n * m))
     gap = float(np.median(train) - np.median(heldout))
     message = f"The median training row scores {gap:.2f} nats above that of {m:,} held-out rows."

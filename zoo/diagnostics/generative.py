@@ -6,10 +6,10 @@ from functools import reduce
 import numpy as np
 import pandas as pd
 from scipy.special import expit
-from scipy.stats import mannwhitneyu
 from threadpoolctl import threadpool_limits
 
 from zoo.diagnostics.diagnosis import FEWEST_ROWS, Check, skipped
+from zoo.diagnostics.scores import exceeds
 
 ACTIVE_SHARE = 0.05
 """A latent dimension is in use if its means hold this share of its variance. Lower counts noise."""
@@ -64,11 +64,6 @@ def _share_of_copies(distances: np.ndarray) -> float:
     return float(np.mean(first < COPY_RATIO**2 * second))
 
 
-def _auc(higher: np.ndarray, lower: np.ndarray) -> float:
-    """How often one of the first exceeds one of the second, with ties as halves."""
-    return float(mannwhitneyu(higher, lower, method="asymptotic")[0] / (len(higher) * len(lower)))
-
-
 def copying(
     samples: np.ndarray, train: np.ndarray, noisy: bool = False, views: Sequence[np.ndarray] = ()
 ) -> Check:
@@ -98,7 +93,7 @@ def copying(
         f"as {usual:.0%} of real rows do."
     )
     # Rounded, or rounding error would decide between equal distances.
-    nearer = _auc(*(each.min(axis=1).round(8) for each in (among, apart)))
+    nearer = exceeds(*(each.min(axis=1).round(8) for each in (among, apart)))
     # For true samples it is 0.5, with a standard error of 0.39/√n by simulation.
     if noisy and passed and nearer > max(MOST_NEARER, 0.5 + 2 * 0.39 / np.sqrt(len(among))):
         passed = False
@@ -139,7 +134,7 @@ def realism(samples: np.ndarray, real: np.ndarray, names: Sequence[str] = ()) ->
             errors = np.abs(trees.predict_proba(moved)[:, 1] - is_real[held])
             return float(errors.mean() - np.abs(expit(scores[held]) - is_real[held]).mean())
 
-        auc = _auc(scores[is_real], scores[~is_real])
+        auc = exceeds(scores[is_real], scores[~is_real])
         passed = auc <= HIGHEST_AUC + 2 * np.sqrt(1 / (6 * count))
         losses = np.array([lost(at) for at in range(len(names))] if auc > _TELLING_AUC else [])
     message = f"Boosted trees tell samples from real rows with AUC {auc:.2f}; 0.5 is chance."

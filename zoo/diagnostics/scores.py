@@ -1,31 +1,26 @@
 """Scores of classes and ranks: `probs` is (rows, classes), `codes` the true column per row."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
+from scipy.stats import mannwhitneyu
 
 Weights = np.ndarray | None
 
 
-class Reliability(NamedTuple):
-    """Rows grouped by the confidence of their likeliest class; empty groups are left out."""
-
-    rows: np.ndarray
-    confidence: np.ndarray
-    accuracy: np.ndarray
-
-
 def reliability(
     probs: np.ndarray, codes: np.ndarray, bins: int = 15, weights: Weights = None
-) -> Reliability:
-    """Mean confidence and accuracy in equal-width bins (low, high] of confidence."""
+) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The rows, mean confidence and accuracy in equal-width bins (low, high] of confidence.
+
+    A row's confidence is that of its likeliest class. Empty bins are left out.
+    """
     confidence = np.max(probs, axis=1).astype(float)
     correct = np.argmax(probs, axis=1) == codes
     group = np.unique(np.ceil(confidence * bins).clip(1, bins), return_inverse=True)[1]
     rows, each = np.bincount(group, weights), 1 if weights is None else weights
-    return Reliability(
-        rows, *(np.bincount(group, each * values) / rows for values in (confidence, correct))
-    )
+    stated, right = np.bincount(group, each * confidence), np.bincount(group, each * correct)
+    return rows, stated / rows, right / rows
 
 
 def expected_calibration_error(
@@ -57,6 +52,11 @@ def of_classes(probs: np.ndarray, codes: np.ndarray, weights: Weights = None) ->
         each = [rank(codes == code, probs[:, code], sample_weight=weights) for code in ranked]
         found[name] = np.mean(each or np.nan)
     return found
+
+
+def exceeds(higher: np.ndarray, lower: np.ndarray) -> float:
+    """How often one of the first exceeds one of the second, with ties as halves: the AUC."""
+    return float(mannwhitneyu(higher, lower, method="asymptotic")[0] / (len(higher) * len(lower)))
 
 
 def concordance(risk: np.ndarray, y: np.ndarray, event: np.ndarray, weights: np.ndarray) -> float:
