@@ -70,13 +70,10 @@ class Multinomial(Poisson):
     def given(self, f: Tensor, y: Tensor) -> "_Shares":
         cells, seen = self(f), ~y.isnan()
         count, share = y.nansum(-1, keepdim=True), (cells.shares * seen).sum(-1, keepdim=True)
-        rest = (
-            (cells.shape_of_total + count)
-            * (1 - share)
-            / (cells.shape_of_total / cells.total + share)
-        )
+        shape = cells.shape_of_total + count
+        rest = shape * (1 - share) / (cells.shape_of_total / cells.total + share)
         rest = (cells.total - count).where(cells.fixed, rest).clamp(min=0)
-        return _Shares(cells.logits - 1e4 * seen, rest, cells.shape_of_total + count, cells.fixed)
+        return _Shares(cells.logits - 1e4 * seen, rest, shape, cells.fixed)
 
     @staticmethod
     def log_prob(cells: Any, y: Tensor) -> Tensor:

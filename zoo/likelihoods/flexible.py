@@ -238,21 +238,15 @@ class Flexible(Family):
         scale = log_scale.clamp(-7, 1.5).exp() * self.widen[..., None]
         return WarpedMixture(self, loc, scale, logits.log_softmax(-1))
 
-    @staticmethod
-    def cdf(cells: Any, y: Tensor) -> Tensor:
-        family = cells.family
-        return cells.score_cdf(family.cell(torch.where(family.whole, y.floor(), y))[1])
+    def cdf(self, cells: Any, y: Tensor) -> Tensor:
+        return cells.score_cdf(self.cell(torch.where(self.whole, y.floor(), y))[1])
 
-    @staticmethod
-    def below(cells: Any, y: Tensor) -> Tensor:
+    def below(self, cells: Any, y: Tensor) -> Tensor:
         """P(Y < y)."""
-        family = cells.family
-        return cells.score_cdf(family.cell(torch.where(family.whole, y.ceil(), y))[0])
+        return cells.score_cdf(self.cell(torch.where(self.whole, y.ceil(), y))[0])
 
-    @staticmethod
-    def log_survival(cells: Any, y: Tensor) -> Tensor:
-        family = cells.family
-        z = family.cell(torch.where(family.whole, y.floor(), y))[1].to(cells.loc)[..., None]
+    def log_survival(self, cells: Any, y: Tensor) -> Tensor:
+        z = self.cell(torch.where(self.whole, y.floor(), y))[1].to(cells.loc)[..., None]
         return (cells.log_weight + F.logsigmoid((cells.loc - z) / cells.scale)).logsumexp(-1)
 
     def features(self, y: Tensor) -> Tensor:
