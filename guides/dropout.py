@@ -110,6 +110,8 @@ class BernoulliDropout(SiteGuide, AutoDelta):
     input, are kept unless `drop_inputs` is set.
     """
 
+    has_density = False
+
     def __init__(
         self,
         model: Program,
@@ -163,10 +165,6 @@ class BernoulliDropout(SiteGuide, AutoDelta):
     @property
     def is_point(self) -> bool:
         return not (self.masked_axes and self.drop_probability > 0)
-
-    @property
-    def has_density(self) -> bool:
-        return False
 
     def hyperparameters(self) -> dict[str, Tensor]:
         return {"p": self.drop_probability}

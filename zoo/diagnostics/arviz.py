@@ -17,8 +17,7 @@ _FEWEST_LOO_DRAWS = 25  # A fifth of them make the tail, which needs five.
 @cache
 def _arviz() -> Any:
     """Import on first use: it takes seconds, and 0.23 announces its successor with a warning."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
+    with warnings.catch_warnings(action="ignore"):
         import arviz
     return arviz
 
@@ -111,10 +110,8 @@ def elpd(scores: np.ndarray) -> Any:
 
 
 def _smoothed_log_weights(log_likelihood: np.ndarray) -> tuple[np.ndarray, float]:
-    legacy = _legacy()
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # k carries the same news
-        if legacy:
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):  # k has the news.
+        if _legacy():
             log_weights, k = _arviz().psislw(-log_likelihood)
         else:
             from arviz_stats.base import array_stats

@@ -90,8 +90,7 @@ def of_entries(points: np.ndarray, names: Sequence[str], local: bool) -> tuple[C
         f"R-hat is up to {r_hat.max():.3f} ({names[r_hat.argmax()]}) and ESS down to "
         f"{ess.min():,.0f} ({names[ess.argmin()]}), in {chains} chain(s) of {draws:,} draws."
     )
-    more = f" Give more `steps`, such as {max(4 * draws, 200)}, or reparameterise." * int(
-        longer > 1
-    )
+    if longer > 1:
+        message += f" Give more `steps`, such as {max(4 * draws, 200)}, or reparameterise."
     name = "locals" if local else "convergence"
-    return Check(name, longer <= 1, message + more, float(r_hat.max())), float(longer)
+    return Check(name, longer <= 1, message, float(r_hat.max())), float(longer)

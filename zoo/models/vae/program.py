@@ -92,17 +92,15 @@ class VAEModel(NetworkProgram, LatentProgram):
         batch = 64 if self.importance_samples > 1 else 128
         if not residual:
             steps = min(max(50 * rows // batch, 2000), 5000)
-            return self._tightening(
-                replace(usual, batch_size=batch), 0.15, (2 * steps, steps, steps)
-            )
+            usual = replace(usual, batch_size=batch)
+            return self._tightening(usual, 0.15, (2 * steps, steps, steps))
         layers = [name for name in self.sites.shapes if name.endswith(".weight")][:-2]
         layers += [f"encoder.hidden.{at}.weight" for at in range(len(layers))]
         factors = {None: 2} | dict.fromkeys(layers, 3)
         usual = replace(usual, lr=0.01, muon=tuple(layers), rate_factors=factors)
         if rows < MANY_ROWS:
-            return self._tightening(
-                replace(usual, batch_size=min(rows, batch)), 0.05, (450, 300, 300)
-            )
+            usual = replace(usual, batch_size=min(rows, batch))
+            return self._tightening(usual, 0.05, (450, 300, 300))
         # With its refit, a longer run would be compiled, which takes longer than the run itself.
         steps = min(max(rows // 4, 600), 2400)
         return self._tightening(replace(usual, batch_size=256), 0.03, (steps,))
@@ -134,9 +132,8 @@ class VAEModel(NetworkProgram, LatentProgram):
             cycles=(steps,),
             patience=None,
             refit=False,
-            warm_up=min(
-                0.25, max(0.1, 300 / steps)
-            ),  # At these rates latents collapse if it is short.
+            # At these rates latents collapse if the warm-up is short.
+            warm_up=min(0.25, max(0.1, 300 / steps)),
             rate_factors=dict.fromkeys([None, *self.sites.shapes], 5.0) | muon,
             muon=tuple(muon),
         )

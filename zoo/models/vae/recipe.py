@@ -211,18 +211,17 @@ class VAE(LatentRecipe, NetworkRecipe):
             latent = 5 * image[0]
         residual = usual and (plenty or not image) if self.residual == "auto" else self.residual
         halved = (128,) if residual else (256,)
-        chosen: dict[str, Any] = {
-            "residual": residual,
-            "latent": latent,
-            "flow": 2 if usual and plenty and self.latent == "auto" else 0,
-            "latent_prior": "normal" if linear else "mixture",
-            "convolutional": convolutional,
-            "hidden": (16,) if compact else halved if convolutional else (width, width),
-            "activation": "silu",
-            "importance_samples": 1 if plain else 8,
-            "noise": "shared" if image else "input-dependent" if varying else "per-column",
-        }
-        settled = self._resolved(**chosen)
+        settled = self._resolved(
+            residual=residual,
+            latent=latent,
+            flow=2 if usual and plenty and self.latent == "auto" else 0,
+            latent_prior="normal" if linear else "mixture",
+            convolutional=convolutional,
+            hidden=(16,) if compact else halved if convolutional else (width, width),
+            activation="silu",
+            importance_samples=1 if plain else 8,
+            noise="shared" if image else "input-dependent" if varying else "per-column",
+        )
         if settled.flow and settled._stack[-1] == 1:
             raise DataError("A flow needs a top latent of two or more dimensions. Raise `latent`.")
         return settled
