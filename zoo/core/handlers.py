@@ -24,7 +24,12 @@ def traced(program: Callable[..., Any], rows: Batch) -> dict[str, Site]:
     """The sample sites of one run."""
     with poutine.trace() as tracer:
         rows.run(program)
-    nodes = tracer.trace.nodes.items()
+    return sites_of(tracer.trace)
+
+
+def sites_of(trace: poutine.Trace) -> dict[str, Site]:
+    """Its sample sites, less those that a plate makes."""
+    nodes = trace.nodes.items()
     return {name: s for name, s in nodes if s["type"] == "sample" and not site_is_subsample(s)}
 
 
@@ -99,10 +104,15 @@ class Given(Messenger):
             self.log_density = self.log_density + fn.log_prob(value)
 
 
-def row_of(fn: Any) -> Row:
+def elementwise(fn: Any) -> Any:
+    """A distribution without the wrappers that only mask, expand or sum it."""
     while isinstance(fn, _WRAPPERS):
         fn = fn.base_dist
-    if not isinstance(fn, Row):
+    return fn
+
+
+def row_of(fn: Any) -> Row:
+    if not isinstance(fn := elementwise(fn), Row):
         raise DataError(
             f"The model's forward draws {OUTCOME!r} from a {type(fn).__name__}. Draw it from "
             "self.likelihood(outputs), and give another distribution as a Family in `likelihood`."

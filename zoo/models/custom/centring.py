@@ -16,6 +16,7 @@ from torch import Tensor, distributions
 from torch.distributions import AffineTransform, ComposeTransform, Transform, biject_to, constraints
 
 from guides.base import Site
+from zoo.core.handlers import elementwise
 from zoo.inference.density import Density
 from zoo.inference.gaussian import Normal
 
@@ -37,13 +38,6 @@ class Evidence(NamedTuple):
 
     precision: Tensor
     pull: Tensor
-
-
-def elementwise(fn: Any) -> Any:
-    """A distribution without the wrappers that only mask, expand or sum it."""
-    while type(fn).__name__ in ("Independent", "MaskedDistribution", "ExpandedDistribution"):
-        fn = fn.base_dist
-    return fn
 
 
 def _unbounded(site: Site) -> Any:

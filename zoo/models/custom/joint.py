@@ -31,10 +31,11 @@ from guides.base import Site, is_real
 from zoo.compile.batched import Batched, unflatten
 from zoo.compile.modes import ConstantTracker
 from zoo.compile.tracing import place
+from zoo.core.handlers import elementwise, sites_of
 from zoo.data.spelling import listing
 from zoo.errors import DataError, require
 from zoo.models.custom.arguments import Arguments, Model, parameters
-from zoo.models.custom.centring import Evidence, bijection, elementwise
+from zoo.models.custom.centring import Evidence, bijection
 from zoo.runtime.isolation import precision
 
 
@@ -95,11 +96,6 @@ def role(site: Site) -> str:
     if isinstance(fn, dist.Delta | dist.Unit):
         return "factor" if isinstance(fn, dist.Unit) else "deterministic"
     return "observed" if site["is_observed"] else "discrete" if fn.support.is_discrete else "latent"
-
-
-def sites_of(trace: poutine.Trace) -> Sites:
-    nodes = trace.nodes.items()
-    return {name: s for name, s in nodes if s["type"] == "sample" and not site_is_subsample(s)}
 
 
 def by_cell(fn: Any) -> Any:

@@ -22,6 +22,7 @@ from zoo.compile import tracing
 from zoo.compile.batched import assign, holding
 from zoo.compile.modes import ConstantTracker, TensorsOnly
 from zoo.compile.noise import Noise
+from zoo.core.handlers import elementwise, sites_of
 from zoo.core.member import Member
 from zoo.core.schedule import Schedule
 from zoo.data.batch import ROWS, Batch
@@ -35,9 +36,8 @@ from zoo.inference.loop import TrainingLoop
 from zoo.inference.pipeline import Inference, Options, Posterior
 from zoo.inference.training import train
 from zoo.models.custom.arguments import Arguments, Model, fingerprint, name_of
-from zoo.models.custom.centring import elementwise
 from zoo.models.custom.density import Drawn, ProgramDensity
-from zoo.models.custom.joint import Bound, Joint, Setting, Sites, role, scorable, sites_of
+from zoo.models.custom.joint import Bound, Joint, Setting, Sites, role, scorable
 from zoo.models.custom.variational import Objective, converged
 from zoo.runtime.isolation import isolated
 

@@ -37,21 +37,12 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from guides.base import Site
 from zoo.compile.batched import holding
 from zoo.compile.tracing import is_users
+from zoo.core.handlers import elementwise, sites_of
 from zoo.data.spelling import listing
 from zoo.diagnostics import Check
 from zoo.errors import DataError
 from zoo.models.custom.arguments import Arguments, Codec, Model, fingerprint, name_of
-from zoo.models.custom.centring import elementwise
-from zoo.models.custom.joint import (
-    Bound,
-    Joint,
-    by_cell,
-    counted,
-    joined,
-    plates_of,
-    role,
-    sites_of,
-)
+from zoo.models.custom.joint import Bound, Joint, by_cell, counted, joined, plates_of, role
 from zoo.results.record import Contents, Missing, arrays_under
 from zoo.runtime.files import under
 from zoo.runtime.isolation import Watcher, isolated, tensors_in

@@ -21,6 +21,7 @@ from tqdm.auto import tqdm
 from guides.base import over_globals
 from guides.catalogue import Choice
 from zoo.compile.noise import Noise
+from zoo.core.handlers import sites_of
 from zoo.core.member import Member, check_memory
 from zoo.core.program import Sites
 from zoo.core.schedule import Schedule
@@ -34,7 +35,6 @@ from zoo.inference.importance import Widened
 from zoo.inference.loop import TrainingLoop
 from zoo.inference.pipeline import Options
 from zoo.inference.training import Result, loss_error, train
-from zoo.models.custom.joint import sites_of
 
 _RATE = 0.08
 """In standard units. A higher rate gets there sooner, and leaves more noise to quieten."""
