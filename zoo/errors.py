@@ -32,6 +32,11 @@ def notify(message: str) -> None:
     warnings.warn(message, Notice, stacklevel=level)
 
 
+def first_line(error: BaseException) -> str:
+    """Of its message, or its class if it has none."""
+    return (str(error) or repr(error)).splitlines()[0]
+
+
 def is_positive(value: Any, whole: bool = False) -> bool:
     number = isinstance(value, Integral if whole else Real) and not isinstance(value, bool)
     return number and 0 < value < math.inf

@@ -7,6 +7,8 @@ from sklearn.datasets import load_wine
 
 import zoo
 from tests.problems import animals, brief, fit, rides
+from zoo.data.column import Column
+from zoo.data.missingness import draw_missing, trees_of
 
 RIDES = rides()
 
@@ -175,3 +177,11 @@ def test_shares_and_percentages_stay_under_their_ceilings(rules):
     table = pd.DataFrame(shares * [1, 100], columns=["share", "percentage"])
     result = brief(zoo.VAE(rules=rules, likelihood="normal"), "map", table, steps=5)
     assert result.generate(2000, seed=0).max().tolist() == [1, 100]
+
+
+def test_rows_that_take_turns_are_all_seen_in_a_long_table():
+    visit = np.arange(8000) % 2
+    rows = np.column_stack([visit, np.where(visit, np.nan, 1.0)])
+    columns = [Column.of(pd.Series(cells, name="x"), "number", True, False) for cells in rows.T]
+    empty = draw_missing(trees_of(rows, columns), np.nan_to_num(rows), rows < 0, seed=0)
+    assert (empty[:, 1] == visit).all()

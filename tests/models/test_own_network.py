@@ -213,3 +213,16 @@ class NoGradient(nn.Linear):
 def test_a_gradient_that_is_never_finite_is_an_error():
     with pytest.raises(zoo.TrainingError, match="gradient was not finite"):
         brief(zoo.BNN(network=NoGradient(2, 1)), "map", *curved())
+
+
+@pytest.mark.parametrize(
+    ("norm", "pretrained", "orthogonalised"),
+    [(nn.BatchNorm2d, False, ("0.weight",)), (nn.BatchNorm2d, True, ()), (nn.Identity, False, ())],
+)
+def test_only_normalised_kernels_that_start_afresh_take_muons_steps(
+    norm, pretrained, orthogonalised
+):
+    module = nn.Sequential(nn.Conv2d(1, 4, 3), norm(4), nn.Flatten(), nn.Linear(16, 2))
+    recipe = zoo.BNN(network=module, pretrained=pretrained)
+    model = recipe.build(torch.rand(8, 1, 4, 4), torch.arange(8) % 2)
+    assert model.schedule().muon == orthogonalised

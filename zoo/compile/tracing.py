@@ -14,6 +14,7 @@ import pyro
 import torch
 from torch import Tensor, fx
 
+from zoo.errors import first_line
 from zoo.runtime.isolation import Watcher
 
 aten = torch.ops.aten
@@ -59,7 +60,7 @@ def place(error: BaseException) -> str:
 def explained(error: Exception) -> str:
     """The cause, its place and the cure."""
     cure = error.cure if isinstance(error, Refusal) else "Use torch's own operations and generator"
-    return f"{str(error).splitlines()[0].rstrip('.')}{place(error)}. {cure}."
+    return f"{first_line(error).rstrip('.')}{place(error)}. {cure}."
 
 
 @dataclass(frozen=True)
@@ -236,7 +237,7 @@ def trace(function: Function, inputs: Sequence[Tensor]) -> Graph:
                 with torch.backends.mkldnn.flags(enabled=False):
                     module = record(function, inputs)
     except (RuntimeError, ImportError, AttributeError) as error:  # or a private name has gone
-        raise TraceError(str(error).splitlines()[0]) from error
+        raise TraceError(first_line(error)) from error
     graph = module.graph
     constants = []
     last = graph.find_nodes(op="placeholder")[-1]

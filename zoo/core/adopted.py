@@ -25,7 +25,7 @@ from zoo.core.head import Head
 from zoo.core.networks import Network
 from zoo.core.priors import Weight
 from zoo.data.batch import Parts, Weights
-from zoo.errors import DataError
+from zoo.errors import DataError, first_line
 from zoo.runtime.isolation import temporarily, tensors_in
 
 
@@ -66,7 +66,7 @@ def outputs_of(module: nn.Module, x: Tensor, role: str = "network", parts: Parts
         rows = ", ".join(f"{name} of shape {shape}" for name, shape, _ in parts)
         rows = rows or f"rows of shape {tuple(x.shape[1:])} and type {x.dtype}"
         raise DataError(
-            f"The {role} cannot take {rows}: {(str(error) or repr(error)).splitlines()[0]}. Change "
+            f"The {role} cannot take {rows}: {first_line(error)}. Change "
             "its first layer or the data. A frame arrives encoded, with a feature for each class; "
             "an array arrives as it is."
         ) from error

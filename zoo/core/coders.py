@@ -14,7 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from zoo.core.networks import ACTIVATIONS, added, perceptron
-from zoo.errors import DataError
+from zoo.errors import DataError, first_line
 
 Shape = tuple[int, ...]
 
@@ -121,7 +121,7 @@ class OwnEncoder(nn.Module):
                 with torch.no_grad():
                     code = self(torch.zeros(2, features), torch.zeros(2, given))
             except (RuntimeError, ValueError, IndexError, TypeError, AttributeError) as error:
-                failures.append(f"on rows of shape {self._shape}: {str(error).splitlines()[0]}")
+                failures.append(f"on rows of shape {self._shape}: {first_line(error)}")
                 continue
             if code.shape == (2, 2 * latent):
                 return

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from zoo.data.batch import Batch, Layout
+from zoo.data.frames import at_most
 from zoo.runtime.isolation import isolated
 
 Factors = tuple[tuple[float, ...], ...]
@@ -21,7 +22,7 @@ _MOST_FACTORS, _MOST_NUMBERS, _MOST_ROWS = 32, 16_000, 2000
 
 def factors_of(x: Tensor) -> Factors:
     """By principal components of the correlations, which shrink as rows get fewer."""
-    some = x[:: 1 + len(x) // _MOST_ROWS].double()
+    some = at_most(_MOST_ROWS, x).double()
     (rows, inputs), spread = some.shape, some.std(0, correction=0)
     count = min(_MOST_FACTORS, rows, inputs, max(1, _MOST_NUMBERS // inputs))
     with isolated(0):

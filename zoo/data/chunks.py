@@ -7,6 +7,7 @@ import math
 import mmap
 import os
 from collections.abc import Hashable, Iterable, Iterator, Sequence
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -221,7 +222,7 @@ class Extremes:
         source, group = self._source, self._source.roles.get("group")
 
         def among(given: Iterable[Any]) -> set[str]:
-            spelled = {f"x{n % len(names)}" if isinstance(n, int) else fold(n) for n in given}
+            spelled = {f"x{n % len(names)}" if isinstance(n, Integral) else fold(n) for n in given}
             return {name for name in names if fold(name) in spelled}
 
         targets = {*names} if part == "y" else among(several(source.target))

@@ -9,6 +9,7 @@ import pandas as pd
 
 from zoo.data import dates
 from zoo.data.cells import convert, counts, floats, labels
+from zoo.data.frames import at_most
 from zoo.data.spelling import BLANKS, Label, label, meaning
 from zoo.errors import DataError, notify
 
@@ -147,7 +148,7 @@ class Column:
         values = self.values(series)
         known = values[~np.isnan(values)]
         # Thinned rows clear most columns quickly, but they may miss every 1 of a flag.
-        for rows in (known[:: 1 + len(known) // 100_000], known):
+        for rows in (at_most(100_000, known), known):
             low, high = np.quantile(np.unique(rows), [0.05, 0.95], method="nearest")
             reach = OUTLIER * (high - low)
             if low - reach <= self.low and self.high <= high + reach:

@@ -17,6 +17,7 @@ from scipy.sparse.linalg import LinearOperator, cg
 
 from zoo.data.cells import counts, labels
 from zoo.data.column import MOST_COUNTED, Column, Kind
+from zoo.data.frames import at_most
 
 _WORD = r"[\u3040-\u9fff]|[^\W\u3040-\u9fff]+"
 """Each character counts as a word in the scripts that have no spaces."""
@@ -89,9 +90,9 @@ def _explained(x: np.ndarray, targets: np.ndarray) -> np.ndarray:
 
     if not x.size:
         return 0 * targets
-    z, step = ((x - x.mean(0)) / (x.std(0) + 1e-9)).clip(-4, 4), 1 + len(x) // 5000
+    z = ((x - x.mean(0)) / (x.std(0) + 1e-9)).clip(-4, 4)
     z = np.hstack([z, np.abs(z[:, (np.abs(z).std(0) > 0.1) & (x % 1 != 0).any(0)])])
-    ridge = RidgeCV(np.logspace(0, 5, 6)).fit(z[::step], targets[::step])
+    ridge = RidgeCV(np.logspace(0, 5, 6)).fit(at_most(5000, z), at_most(5000, targets))
     return ridge.predict(z).reshape(targets.shape)
 
 

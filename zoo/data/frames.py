@@ -99,6 +99,18 @@ def _array(data: Any) -> Data:
     return array
 
 
+def at_most(most: int, rows: Any) -> Any:
+    """No more than so many rows, spread evenly and the same every time.
+
+    One is picked from each run of rows. Every k-th row would show only part of a table whose rows
+    take turns, as before and after do, or several sensors.
+    """
+    if (step := 1 + len(rows) // most) == 1:
+        return rows
+    starts = np.arange(0, len(rows), step)
+    return rows[np.random.default_rng(0).integers(starts, (starts + step).clip(max=len(rows)))]
+
+
 def without_labels(data: Any) -> Any:
     """The array of `LabelledImages`. Other data stays as it is."""
     return data.images if isinstance(data, LabelledImages) else data

@@ -12,6 +12,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from zoo.data.column import Column
+from zoo.data.frames import at_most
 
 _MOST_ROWS, _MOST_CAUSES, _DEPTH = 5000, 50, 4
 """The rows, candidate columns and levels of a tree. More find finer patterns, and take longer."""
@@ -20,7 +21,7 @@ _MOST_ROWS, _MOST_CAUSES, _DEPTH = 5000, 50, 4
 def trees_of(rows: np.ndarray, columns: Sequence[Column]) -> tuple[tuple[int, Any], ...]:
     """(position, tree) for each column that has missing values, from the fewest up."""
     shares = np.isnan(rows).mean(0)
-    order, few = np.argsort(shares, kind="stable").tolist(), rows[:: 1 + len(rows) // _MOST_ROWS]
+    order, few = np.argsort(shares, kind="stable").tolist(), at_most(_MOST_ROWS, rows)
     found = []
     for rank, at in enumerate(order):
         if shares[at]:

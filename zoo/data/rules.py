@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from zoo.data.column import Column
+from zoo.data.frames import at_most
 
 
 class Rule(NamedTuple):
@@ -149,7 +150,7 @@ def _determined(rows: np.ndarray, common: np.ndarray, parent: int, labels: bool)
 
 
 def _linear(rows: np.ndarray, columns: Sequence[Column]) -> list[Rule]:
-    few = rows[:: 1 + len(rows) // _SEARCHED_ROWS]
+    few = at_most(_SEARCHED_ROWS, rows)
     numbers = [at for at, c in enumerate(columns) if not c.classes and c.low < c.high]
     best: list[Rule] = []
     orders = []

@@ -12,6 +12,7 @@ from zoo.core.handlers import traced
 from zoo.core.member import Member
 from zoo.core.program import Program
 from zoo.data.batch import Batch, Weights
+from zoo.data.frames import at_most
 from zoo.likelihoods.likelihood import Likelihood
 from zoo.likelihoods.warped import Warped
 from zoo.predictive.posterior import PosteriorPredictive, as_predicted
@@ -32,7 +33,7 @@ _BLOCK = 512
 @torch.no_grad()
 def match_margins(member: Member, rows: Batch) -> None:
     """Refit the warps of a model of a whole table, so that its samples follow each column."""
-    model, rows = member.model, rows[:: 1 + len(rows) // _MOST_ROWS]
+    model, rows = member.model, at_most(_MOST_ROWS, rows)
     blocks: list[Any] = model.likelihood.families
     at = next((at for at, family in enumerate(blocks) if isinstance(family, Warped)), None)
     if at is None or model.layout.inputs is not None or model.layout.image:

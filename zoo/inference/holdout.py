@@ -17,6 +17,7 @@ from torch import Tensor
 from zoo.core.member import Member
 from zoo.core.schedule import Schedule
 from zoo.data.batch import Batch
+from zoo.data.frames import at_most
 from zoo.inference.finishing import fitted_effects
 from zoo.inference.loop import TrainingLoop
 from zoo.likelihoods.likelihood import divergence
@@ -285,7 +286,7 @@ class Holdout:
             cuts = self._cuts(count)
         self.kept = [kept for kept, _ in cuts]
         loop.loader.train_on([self.kept[at % len(cuts)] for at in range(len(loop.members))])
-        self._trained_on = shuffled(loop.data[cuts[0][0][:: 1 + len(loop.data) // 20_000]], 2000)
+        self._trained_on = shuffled(loop.data[at_most(20_000, cuts[0][0])], 2000)
         return [Fold(loop.members[at :: len(cuts)], rows) for at, (_, rows) in enumerate(cuts)]
 
     def _cuts(self, count: int) -> list[tuple[Tensor, Batch]]:

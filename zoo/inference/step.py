@@ -21,7 +21,7 @@ from zoo.compile.noise import Noise
 from zoo.core.member import Member, Terms, terms
 from zoo.core.schedule import has_bfloat16
 from zoo.data.batch import Batch
-from zoo.errors import notify
+from zoo.errors import first_line, notify
 from zoo.runtime.isolation import temporarily
 
 BETAS = (0.9, 0.99)
@@ -284,7 +284,7 @@ def _traced(gradient: Gradient, inputs: list[Tensor], exchanges: bool) -> Job:
             body = partial(_body, gradient.replay(graph), gradient, len(inputs[0]) > 1, exchanges)
             return tracing.record(body, inputs)
         except RuntimeError as error:
-            raise tracing.TraceError(str(error).splitlines()[0]) from error
+            raise tracing.TraceError(first_line(error)) from error
 
     data = range(_FIRST_FIELD, _FIRST_FIELD + gradient.fields)
     return Job(_key(gradient, f"{graph.fingerprint()} {exchanges}"), build, inputs, data)

@@ -11,6 +11,8 @@ import torch.nn.functional as F
 from scipy import special
 from torch import Tensor, nn
 
+from zoo.data.frames import at_most
+
 Noise = str | Sequence[float]
 """How the noise is learned, or its fixed standard deviation in each column."""
 
@@ -135,7 +137,7 @@ def _spread(y: Tensor) -> Tensor:
 
 def _rounding(y: Tensor) -> Tensor:
     """The error h/√12 of rounding to steps of h, in columns of a few repeated levels."""
-    steps = y[:: 1 + len(y) // 2000].sort(0).values.diff(dim=0)
+    steps = at_most(2000, y).sort(0).values.diff(dim=0)
     tied = (steps > 0).sum(0) < (steps == 0).sum(0).clamp(max=20)
     least = torch.where(steps > 0, steps, math.inf).amin(0) if len(steps) else y.new_zeros(())
     return torch.where(tied & least.isfinite(), least / math.sqrt(12), 0.0)

@@ -14,6 +14,7 @@ import torch.nn.functional as F
 from scipy import special
 from torch import Tensor
 
+from zoo.data.frames import at_most
 from zoo.likelihoods.families import Noise, Normal
 from zoo.likelihoods.flexible import Transformed, along_chord, interpolate
 from zoo.runtime.isolation import cached_property
@@ -149,7 +150,7 @@ class Warped(Normal):
         self.register_buffer("step", torch.full((columns,), 1e-4, dtype=torch.float64))
 
     def start_from(self, y: Tensor) -> None:
-        self._hold(map(warp_of, y[:: 1 + len(y) // 20_000].cpu().numpy().T))
+        self._hold(map(warp_of, at_most(20_000, y).cpu().numpy().T))
         if self.learned:
             self.log_noise.data[:], self.floor[:] = math.log(0.5), 0.01
 

@@ -16,6 +16,7 @@ from torch import Tensor
 from zoo.core.member import Member
 from zoo.data import Table
 from zoo.data.batch import Batch
+from zoo.data.frames import at_most
 from zoo.predictive.posterior import PosteriorPredictive, as_predicted, generate
 from zoo.runtime.isolation import isolated
 
@@ -40,7 +41,7 @@ def fit_critic(members: Sequence[Member], table: Table, rows: Batch) -> np.ndarr
     """The trees' nodes in prefix order, as (column, threshold), or (−1, value) for a leaf."""
     from sklearn.ensemble import HistGradientBoostingClassifier
 
-    real = _filled(members[0], rows[:: 1 + len(rows) // _MOST_ROWS])
+    real = _filled(members[0], at_most(_MOST_ROWS, rows))
     count = min(_SAMPLES_PER_ROW * len(real), _MOST_SAMPLES)
     drawn = generate(members, Batch.of_inputs(torch.zeros(count, 0)), 1)
     x = recorded(table, torch.cat([real, drawn])).nan_to_num().numpy()

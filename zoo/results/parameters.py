@@ -17,6 +17,7 @@ from zoo.core.member import chain_draws, log_joint
 from zoo.data import Table
 from zoo.data.batch import Batch, Weights
 from zoo.data.dates import DAY
+from zoo.data.frames import at_most
 from zoo.inference.finishing import mean_outputs
 from zoo.likelihoods.likelihood import Likelihood
 from zoo.predictive.held_out import spread_out
@@ -61,7 +62,7 @@ def unseen_covariance(record: Record, rows: Batch) -> dict[str, np.ndarray]:
     if not (theta or (linear and rows.group is not None)):
         return {}
     if rows.group is None:
-        rows = rows[:: 1 + len(rows) // (_MOST_ROWS if linear else 500)]
+        rows = at_most(_MOST_ROWS if linear else 500, rows)
     f = mean_outputs(member, rows).requires_grad_()
     rows = rows.to(f.device)
 

@@ -14,6 +14,7 @@ from guides.effects import gated_linear
 from zoo.core.networks import Dense
 from zoo.core.priors import Weight
 from zoo.data.batch import Weights
+from zoo.data.frames import at_most
 
 _GATE_COST = 5e-5
 """The nats a row that an open gate must earn. More shuts useless inputs, and weak ones too."""
@@ -80,7 +81,7 @@ class Features(nn.Module):
         whole, others = self._split(x)
         span = torch.cat([x.new_zeros(0), *(run.amax(0) - run.amin(0) for run in others)])
         self.span[self._numbers : x.shape[1]] = span.where(span > 0, 1.0)
-        x = x[:: 1 + len(x) // 20_000]
+        x = at_most(20_000, x)
         if self._numbers:
             self.bounds[:] = torch.stack(whole.aminmax(dim=0))
             rows = self._split(x)[0]
@@ -207,7 +208,7 @@ class Binned(Dense):
             self.register_buffer(name, torch.zeros(bins, len(continuous)))
 
     def start_from(self, x: Tensor) -> None:
-        x = x[:: 1 + len(x) // 100_000]
+        x = at_most(100_000, x)
         levels = torch.linspace(0, 1, len(self.start) + 1).to(x)
         knots = x[:, self._continuous].quantile(levels, dim=0, interpolation="nearest")
         widths = knots.diff(dim=0)

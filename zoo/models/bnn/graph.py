@@ -24,6 +24,7 @@ from torch.nn.functional import normalize
 from zoo.core.encoding import TrainingData
 from zoo.core.networks import Dense
 from zoo.data.batch import Batch, Weights
+from zoo.data.frames import at_most
 from zoo.data.source import Source
 from zoo.errors import DataError, Notice, notify
 
@@ -82,7 +83,7 @@ class AnchorGraph(nn.Module):
             return [*map(torch.cat, zip(*map(self._ties, x.split(_BLOCK)), strict=True))]
 
         self.centre[:] = x.mean(0)
-        self.axes[:] = torch.pca_lowrank(x[:: 1 + len(x) // 20_000], self.axes.shape[1], niter=4)[2]
+        self.axes[:] = torch.pca_lowrank(at_most(20_000, x), self.axes.shape[1], niter=4)[2]
         points = x @ self.axes - self.centre @ self.axes
         self.anchors[:] = points[torch.randperm(len(x))[: len(self.anchors)]]
         for _ in range(3):

@@ -120,9 +120,13 @@ class ImageModel(BNNModel):
 
     def schedule(self) -> Schedule:
         sites = self.network.sites if self.network.is_normalised else []
-        kernels = {site.name: _KERNEL_RATE for site in sites if len(site.shape) == 4}
-        usual = replace(super().schedule(), rate_factors=kernels, muon=tuple(kernels))
-        return replace(usual, augmentations=AMOUNTS if self._open else {})
+        kernels = tuple(site.name for site in sites if len(site.shape) == 4)
+        return replace(
+            super().schedule(),
+            augmentations=AMOUNTS if self._open else {},
+            rate_factors=dict.fromkeys(kernels, _KERNEL_RATE),
+            muon=kernels,
+        )
 
     def hyperparameters(self) -> dict[str, Tensor]:
         amounts = dict(self.augmentation.named_buffers()) if self.augments else {}

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from zoo.core.networks import Network
 from zoo.data.batch import Weights
+from zoo.data.frames import at_most
 from zoo.likelihoods import Normal
 from zoo.likelihoods.likelihood import Likelihood, Row
 from zoo.models.gp.kernels import fix
@@ -67,8 +68,8 @@ class Stack(Network):
     ) -> None:
         """`targets` are complete rows of numbers that the outputs will have to explain."""
         *inner, last = self.layers
-        step = 1 + len(x) // 20_000
-        x, targets = x[::step].flatten(1), None if targets is None else targets[::step]
+        x = at_most(20_000, x).flatten(1)
+        targets = None if targets is None else at_most(20_000, targets)
         self.centre[:], spread = x.mean(0), spread_of(x)
         if inner and x.shape[1] > WIDEST:
             self.axes[:] = principal_axes((x - self.centre) / spread, WIDEST)
