@@ -118,6 +118,7 @@ def published(options: argparse.Namespace, task: str, seed: int) -> dict[str, An
         progress=False,
     )
     result = {"seconds": time.perf_counter() - began}
+    fit.save(options.out / f"{task}-{options.size}-{seed}.zoo")
     classes, codes = np.unique(test.labels, return_inverse=True)
     for weights in ("draws", "mean"):
         probs = fit.predict(test.images, draws=size.draws, weights=weights).probs

@@ -178,6 +178,15 @@ def totals(ledger: Ledger) -> pd.DataFrame:
     return ledger.frame()
 
 
+def first_order_intervals(past: np.ndarray, steps: int) -> np.ndarray:
+    """The 90% intervals (steps, 2) of an AR(1) that is fitted by least squares."""
+    slope, intercept = np.polyfit(past[:-1], past[1:], 1)
+    noise = np.std(past[1:] - intercept - slope * past[:-1], ddof=2)
+    level, fading = intercept / (1 - slope), slope ** np.arange(1, steps + 1)[:, None]
+    spread = noise * np.sqrt((1 - fading**2) / (1 - slope**2))
+    return norm.ppf([0.05, 0.95], level + (past[-1] - level) * fading, spread)
+
+
 def shared(ledger: Ledger) -> pd.DataFrame:
     """How often a month's total over 30 stores that share shocks lies in its 90% interval."""
 
@@ -186,11 +195,13 @@ def shared(ledger: Ledger) -> pd.DataFrame:
         shocks = correlation**0.5 * rng.normal(size=172)
         shocks = shocks + (1 - correlation) ** 0.5 * rng.normal(size=(30, 172))
         past, future = np.split(100 + lfilter([3], [1, -0.7], shocks)[:, 100:], [60], 1)
+        if model == "AR(1)":
+            return {"covers": covered(future.sum(0), first_order_intervals(past.sum(0), 12))}
         paths = forecast(long_table(past, "MS"), 12, getattr(zoo, model)()).sample(500, seed=0)
         ends = np.quantile(paths.reshape(500, 30, 12).sum(1), [0.05, 0.95], axis=0)
         return {"covers": covered(future.sum(0), ends.T)}
 
-    for model, correlation, seed in product(("DeepGP", "BNN"), (0.5, 0.9), range(20)):
+    for model, correlation, seed in product(("DeepGP", "BNN", "AR(1)"), (0.5, 0.9), range(20)):
         ledger.once(job, model=model, correlation=correlation, seed=seed)
     return ledger.frame().groupby(["model", "correlation"])["covers"].agg(["mean", "sem"])
 

@@ -1,5 +1,6 @@
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
@@ -226,3 +227,23 @@ def test_only_normalised_kernels_that_start_afresh_take_muons_steps(
     recipe = zoo.BNN(network=module, pretrained=pretrained)
     model = recipe.build(torch.rand(8, 1, 4, 4), torch.arange(8) % 2)
     assert model.schedule().muon == orthogonalised
+
+
+def test_batch_norm_keeps_the_variance_that_its_inputs_have_under_dropout():
+    module = nn.Sequential(nn.Linear(4, 3, bias=False), nn.BatchNorm1d(3), nn.Linear(3, 1))
+    x = np.random.default_rng(0).normal(size=(1024, 4))
+    guide = partial(guides.BernoulliDropout, p=0.5, drop_inputs=True)
+    result = fit(zoo.BNN(network=module), guide, x, x.sum(1), steps=5, validation=0)
+    kept = result.guide.median()["0.weight"]
+    exact = 0.5 * kept.square().sum(1)  # The mean weights would give half of this.
+    found = result.model.network.module[1].running_var
+    np.testing.assert_allclose(found, exact, rtol=0.2)
+
+
+def test_a_decoder_may_have_batch_norm():
+    decoder = nn.Sequential(nn.Linear(2, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Linear(8, 3))
+    rows = np.random.default_rng(0).normal(size=(100, 3))
+    recipe = zoo.VAE(latent=2, decoder=decoder, noise="per-column")
+    result = fit(recipe, "map", rows, steps=5)
+    assert result.model.network.module[1].running_mean.abs().min() > 0
+    assert np.isfinite(result.generate(5, seed=0)).all()

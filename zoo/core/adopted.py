@@ -156,7 +156,7 @@ class BayesianModule(Network):
     `pretrained`, priors are centred on the present values and everything else is frozen.
 
     The copy stays in evaluation mode, since the guide supplies the noise. Batch normalisation that
-    is not frozen uses each batch's statistics in training, and `refresh` sets the running ones.
+    is not frozen uses each batch's statistics in training, and `tracking` sets running ones.
     """
 
     vectorised = False
@@ -341,12 +341,12 @@ class BayesianModule(Network):
         for layer in self._from_scratch:
             getattr(layer, "reset_parameters", lambda: None)()
 
-    def refresh(self, draw: Callable[[], Weights], x: Tensor) -> None:
-        if self._norms:
-            for norm in self._norms:
-                norm.momentum = 1.0
-            weights = {name: value[0] for name, value in draw().items()}
-            self._whole(self._tensors(weights), x, batch=True)
+    def tracking(self) -> AbstractContextManager[None]:
+        """Running statistics start afresh, and become the mean over the training passes within."""
+        for norm in self._norms:
+            norm.momentum, norm.track_running_stats = None, True
+            norm.reset_running_stats()
+        return temporarily(partial(setattr, self, "stateless"), False, self.stateless)
 
 
 def _without_cudnn() -> AbstractContextManager[None]:

@@ -20,11 +20,13 @@ from torch.distributions import MultivariateNormal, kl_divergence
 import guides
 from guides.base import GlobalGuide, Site, over_globals
 from guides.catalogue import CATALOGUE, Choice
+from zoo.core.adopted import BayesianModule
 from zoo.core.handlers import is_per_row, scale_of, traced
 from zoo.core.program import Program
 from zoo.core.recipe import BaseRecipe
 from zoo.data.batch import Batch, Layout, Weights
 from zoo.errors import DataError
+from zoo.runtime.isolation import temporarily
 
 MEMORY_LIMIT = 8 * 2**30
 """Bytes that training may take. A job over it is refused, where it might have exhausted memory."""
@@ -33,6 +35,9 @@ _BYTES_PER_PARAMETER = 40
 
 DRAWS_AXIS = -4
 """Of the plate over draws, to the left of any plates that hold global sites."""
+
+_TRACKED_ROWS, _TRACKED_BATCH = 1024, 64
+"""That set batch normalisation's statistics, and that share a draw. More rows are steadier."""
 
 _serial = itertools.count()
 
@@ -82,6 +87,19 @@ class Member(PyroModule):
         means = self.example().run(self.shared.mean_weights)
         means = means or {name: draws.mean(0) for name, draws in self.draw(256).items()}
         return {name: value.detach()[None] for name, value in means.items()}
+
+    def refresh(self, rows: Batch) -> None:
+        """Recompute the statistics of the training rows that depend on the trained weights.
+
+        Batch normalisation takes them under the guide's noise, as it did in training. Those of the
+        mean weights would be too narrow for the draws that make a prediction.
+        """
+        self.model.refresh(self.mean_weights, rows)
+        for network in self.model.modules():
+            if isinstance(network, BayesianModule) and network.is_normalised:
+                with network.tracking(), temporarily(self.train, True, False):
+                    for numbers in torch.arange(_TRACKED_ROWS).split(_TRACKED_BATCH):
+                        terms(self.model, self.guide, rows[numbers % len(rows)])
 
 
 @dataclass(frozen=True)

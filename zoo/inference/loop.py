@@ -211,7 +211,7 @@ class TrainingLoop:
             if refresh:
                 with isolated(0), torch.no_grad():
                     rows = trained_on[torch.randperm(len(trained_on))[:1024]]
-                    member.model.refresh(member.mean_weights, self.data[rows])
+                    member.refresh(self.data[rows])
         return self.members
 
     @property
