@@ -79,7 +79,8 @@ class NetworkInNetwork(nn.Module):
                 x = x * self.gates[at - 1].view(*x.shape[2:], -1).permute(2, 0, 1)
             x = convolution(x)
             if self.companions:
-                others.append(self.companions[at](F.avg_pool2d(x, 8 >> at).flatten(1)))
+                pooled = F.avg_pool2d(x, 8 >> at).permute(0, 2, 3, 1)  # as it lies in memory
+                others.append(self.companions[at](pooled.flatten(1)))
             x = self.perceptrons[at](x)
         return torch.cat([x.mean((2, 3)), *others], 1)
 
