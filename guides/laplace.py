@@ -32,6 +32,10 @@ class GaussNewtonLaplace(GlobalGuide, AutoLaplaceApproximation):
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         self.register_buffer("scale_tril", inverse.T.flip(0, 1).to(self.loc).contiguous())
 
+    def forget_curvature(self) -> None:
+        """Become a point again, to train further."""
+        self._buffers.pop("scale_tril", None)
+
     @property
     def is_point(self) -> bool:
         return "scale_tril" not in self._buffers

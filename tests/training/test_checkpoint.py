@@ -227,7 +227,7 @@ def once(work):
 def test_ctrl_c_after_the_last_step_keeps_the_fit(monkeypatch, during):
     call = SMALL, "laplace-approximation", X, Y
     options = {"steps": 5, "group": np.arange(len(X)) % 5}
-    monkeypatch.setattr("zoo.inference.finishing._SCORES", 300)
+    monkeypatch.setattr("zoo.inference.laplace._SCORES", 300)
     target = f"zoo.{during}"
     monkeypatch.setattr(target, once(resolve_name(target)))
     with pytest.warns(zoo.Notice, match="interrupted"):

@@ -158,3 +158,23 @@ def test_a_learned_prior_scale_is_reported_and_a_given_rate_is_kept_exactly():
 def test_a_large_model_is_compiled_for_fewer_steps(steps, weights, path):
     options = Options(steps, None, None, "auto", 1, 0, 0, "cpu", "auto")
     assert options.path(steps, [torch.nn.Linear(weights, 1000, device="meta")]) == path
+
+
+@pytest.mark.slow
+def test_a_laplace_classifier_is_tuned_and_judged_as_the_normal_that_predicts():
+    """Under the prior that suits its mode, the plain Normal is little better than a guess."""
+    images, labels = zoo.datasets.digits()
+    order = np.random.default_rng(0).permutation(len(labels))
+    x, y = images.reshape(len(images), -1)[order], labels.astype(str)[order]
+    x = x[:, x[:450].std(0) > 0]
+    result = fit(zoo.BNN(hidden=()), "laplace-approximation", x[:450], y[:450])
+    scores = result.evaluate(x[450:], y[450:])
+    assert scores["log_likelihood"] > -0.3 and scores["ece"] < 0.07 and result.diagnose().ok
+    assert result.settings["laplace_spread"] < 1 and result.settings["recalibrated"]
+
+    wide = fit(
+        zoo.BNN(hidden=(), prior_scale=14), "laplace-approximation", x[:450], y[:450], steps=300
+    )
+    assert wide.settings["laplace_spread"] == 1  # A prior that the user gave is left alone.
+    assert wide.evaluate(x[450:], y[450:])["ece"] > 0.3
+    assert wide.diagnose()["calibration"].verdict == "FAIL"

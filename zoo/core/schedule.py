@@ -69,6 +69,8 @@ class Schedule:
     augmentations: Mapping[str, float] = field(default_factory=dict)
     """Hyperparameters of `augment` that are zero, each with the value to take if that helps."""
 
+    laplace_spread: float = 1.0
+    """Multiplies the deviations of a Laplace approximation. It may fall if the prior is tuned."""
     init_scale: float = 0.01
     """The standard deviation that a Normal guide starts with."""
     rate_factors: Mapping[str | None, float] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""What is fitted after the weights: a Laplace guide's curvature, groups' effects, and margins."""
+"""What is fitted after the weights: the groups' effects, and a table's margins."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from zoo.core.handlers import traced
 from zoo.core.member import Member
-from zoo.core.program import Program
 from zoo.data.batch import Batch, Weights
 from zoo.data.frames import at_most
 from zoo.likelihoods.likelihood import Likelihood
@@ -24,10 +22,6 @@ _ROWS_PER_DRAW, _MOST_ROWS = 1024, 20_000
 """Generated and real rows that margins are matched on. More resolve the tails, and are slower."""
 _PASSES = 8
 """Between the groups' effects and their spread. More come closer to the fixed point."""
-_SCORES = 16_384
-"""Outcomes drawn to estimate the curvature. Its error falls with the root of this."""
-_BLOCK = 512
-"""Rows whose gradients are held at once. More are quicker, and take more memory."""
 
 
 @torch.no_grad()
@@ -92,52 +86,3 @@ def pool(
         likelihood, f = member.model.likelihood, every.x
         loc, scale = fitted_effects(likelihood, f, every.to(f.device), _PASSES, learn_tau=True)
         likelihood.effects.hold(loc, scale)
-
-
-def add_curvature(member: Member, data: Batch, kl_weight: float) -> None:
-    """Give a guide that is completed by it the Gauss-Newton curvature of the likelihood."""
-    with torch.no_grad():
-        priors = traced(member.model, data[:2])
-    member.shared.set_curvature(partial(_fisher, member.model, data, kl_weight), priors)
-
-
-def _fisher(
-    model: Program,
-    data: Batch,
-    kl_weight: float,
-    mode: Tensor,
-    by_site: Callable[[Tensor], Weights],
-) -> Tensor:
-    """Σₙ Jₙᵀ Fₙ Jₙ / kl_weight, with J the model's Jacobian and F the likelihood's information.
-
-    That is the expected outer product of the score for outcomes drawn from the model. It is
-    estimated that way, which serves every likelihood.
-    """
-    paths = {name: value[0] for name, value in model.draw_paths(1, mean=True).items()}
-
-    def pull_back(score: Tensor, z: Tensor, *fields: Tensor) -> Tensor:
-        row = data.holding(field[None] for field in fields)
-
-        def along(flat: Tensor) -> Tensor:
-            return (model.decode(by_site(flat) | paths, row, z[None]).f * score).sum()
-
-        return torch.func.grad(along)(mode)
-
-    passes = torch.randperm(len(data)).repeat(max(1, _SCORES // len(data)))[: 4 * _SCORES]
-    fisher = mode.new_zeros(len(mode), len(mode), dtype=torch.float64)
-    for rows in (data[numbers] for numbers in passes.split(_BLOCK)):
-        with torch.no_grad():
-            z = model.propose(rows, torch.randn(len(rows), 1, model.noise_size).to(mode))[0][:, 0]
-            f, _, _, scale = model.decode(by_site(mode) | paths, rows, z)
-            # When a row would have been censored is not known, so its own outcome stands.
-            kept = rows.y.isnan() | (rows.event is not None)
-            drawn = torch.where(kept, rows.y, model.likelihood(f).sample())
-        with torch.enable_grad():
-            cells = model.likelihood.cell_log_prob(f.requires_grad_(), drawn, rows.event)
-            log_prob = cells.view(len(f), -1).sum(1)
-            (score,) = torch.autograd.grad((log_prob * scale**0.5).sum(), f)
-        with torch.no_grad():
-            each = torch.vmap(pull_back, randomness="different")
-            scores = each(score, z, *rows.unobserved().fields().values()).double()
-        fisher.addmm_(scores.T, scores)
-    return fisher * (len(data) / len(passes) / kl_weight)

@@ -32,7 +32,7 @@ from zoo.predictive.held_out import (
 from zoo.predictive.posterior import PosteriorPredictive
 from zoo.runtime.isolation import isolated
 
-_EVIDENCE_NEEDED = 2.0
+EVIDENCE_NEEDED = 2.0
 """Nats over all held-out rows that a factor must gain. With less, chance would often set one."""
 _SEARCH = (4.0, 4.0, 2.0, 1.4, 1.2, 1.1, 1.05)
 """The steps of a search from scratch. Each adds reach or precision, for three more scorings."""
@@ -108,7 +108,7 @@ def calibrate(
     for step in _SEARCH if adjustable.any() else ():
         widen = search_step(score, widen, step, adjustable)[0].clamp(min=least)
     after, before = under(widen), under(plain)
-    helps = after - before > _EVIDENCE_NEEDED
+    helps = after - before > EVIDENCE_NEEDED
     return widen.where(helps, plain), after.where(helps, before)
 
 

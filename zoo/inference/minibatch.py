@@ -18,8 +18,9 @@ from zoo.diagnostics import checks
 from zoo.errors import DataError, notify
 from zoo.inference import devices
 from zoo.inference.checkpoint import Checkpoint, identity, start_together
-from zoo.inference.finishing import add_curvature, match_margins, pool
+from zoo.inference.finishing import match_margins, pool
 from zoo.inference.holdout import Correction, Holdout, QuickHoldout
+from zoo.inference.laplace import add_curvature, is_laplace
 from zoo.inference.loop import TrainingLoop
 from zoo.inference.pipeline import (
     MOST_HELD_OUT,
@@ -131,6 +132,7 @@ def _continued(problem: RowProblem, start: Posterior) -> tuple[list[Member], Sch
         batch_size=settings["batch_size"],
         regularisers={name: settings[name] for name in kept if settings.get(name)},
         tuned=(),
+        laplace_spread=settings.get("laplace_spread", 1.0),
         warm_up=0.0,
         averaging=_UPDATE_AVERAGING if usual.averaging else 0.0,
         refit=False,
@@ -209,13 +211,13 @@ def _finished(
     start: Posterior | None,
 ) -> Posterior:
     """Complete the trained members. It may be begun again, if it is cut short."""
-    members, rows = list(loop.members), past_backbone(loop.members[0].model, loop.data)
+    members = list(loop.members)
     Correction.none(result.widen).apply(members)
-    for member in members:
+    for member in filter(is_laplace, members):
         with isolated(loop.next_seed()):
             # A sample of the rows stands for all of them.
             weight = loop.hyperparameters["kl_weight"] * (len(loop.data) / loop.loader.total)
-            add_curvature(member, rows, weight)
+            add_curvature(member, loop.data, weight, result.laplace_spread)
     (Correction.of(start.members[0]) if start else Correction.by(result.widen)).apply(members)
     pool(members, loop.data, loop.loader.reduced)
     for member in members:
@@ -249,6 +251,8 @@ def _settings(
         if settings.get(name) is None and (name in settings or name == "kl_weight" or value != 1):
             settings[name] = value if name == "kl_weight" else float(f"{value:.7g}")
     settings.setdefault("beta_nll", 0.0)
+    if is_laplace(loop.members[0]):
+        settings["laplace_spread"] = result.laplace_spread
     return settings | {
         **{name: value for name, value in spec.choice.options.items() if name in values},
         "guide": spec.choice.name,
@@ -256,7 +260,7 @@ def _settings(
         "batch_size": loop.batch_size,
         "lr": schedule.lr * loop.slowdown,
         "validation": schedule.held_out / spec.layout.rows,
-        "recalibrated": bool((result.widen != 1).any()),
+        "recalibrated": bool((result.widen != 1).any()) or result.laplace_spread != 1,
         "device": str(loop.device),
         "compile": loop.path == "compiled",
     }

@@ -6,6 +6,7 @@ progress and the loop's state goes on exactly as the run would have.
 
 import math
 from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from zoo.core.schedule import Schedule, cosine
 from zoo.errors import TrainingError
 from zoo.inference.checkpoint import Checkpoint, Progress, Round
 from zoo.inference.holdout import Correction, Holdout, Score
+from zoo.inference.laplace import as_normals, is_laplace
 from zoo.inference.loop import TrainingLoop
 from zoo.predictive.held_out import HeldOutPredictions
 
@@ -34,6 +36,7 @@ class Result(NamedTuple):
     """The step and the held-out log density at the end of each round."""
     last_gain: float | None
     """What the last fifth of the run added to the score, if the score could have stopped it."""
+    laplace_spread: float
     interrupted: bool = False
 
 
@@ -182,10 +185,11 @@ class _Run:
             earlier = max(each.score for each in rounds if each.steps <= 0.8 * steps)
             gain = max(each.score for each in rounds) - earlier
         if self.holdout is None:
-            return Result(None, self.progress.widen, [], gain)
-        loop.updated()
-        predictions, widen = self.holdout.assess(self.progress.kept_widen)
-        return Result(predictions, widen, [each[:2] for each in rounds[1:]], gain)
+            return Result(None, self.progress.widen, [], gain, schedule.laplace_spread)
+        widen, laplace = self.progress.kept_widen, is_laplace(loop.updated()[0])
+        with as_normals(self.holdout, widen) if laplace else nullcontext((1.0, widen)) as found:
+            predictions, widen = self.holdout.assess(found[1])
+        return Result(predictions, widen, [each[:2] for each in rounds[1:]], gain, found[0])
 
     def _refit(self) -> None:
         """Train on every row: one more cycle, or else the kept rounds again from the start."""

@@ -119,7 +119,7 @@ def no_loo(settings: dict[str, Any], sampled: bool, roles: Collection[str] = ())
         "kl_weight is not 1, so the posterior is tempered": settings["kl_weight"] != 1,
         "several members are mixed": settings["members"] > 1 and not sampled,
         "rows have weights, groups or times": {"sample_weight", "group", "time"} & {*roles},
-        "the noise was recalibrated": settings.get("recalibrated"),
+        "it was recalibrated": settings.get("recalibrated"),
     }
     return next((why for why, holds in obstacles.items() if holds), None)
 
