@@ -2,8 +2,8 @@
 # # Sequences under control
 #
 # A recurrent GP learns how controls move a system's hidden state. It then runs free, on the
-# controls alone, and carries its doubt forward in time. The system here is a simulated spring,
-# pushed by a motor that saturates. For your own, give a table with a row for each step.
+# controls alone, and carries its uncertainty forward in time. The system here is a simulated
+# spring, pushed by a motor that saturates. For your own, give a table with a row for each step.
 
 # %%
 import os
@@ -43,7 +43,8 @@ print(fit.evaluate(TEST))
 # ## Simulate, then ask "what if?"
 #
 # `history` sets the starting state. After that the model sees no outcome. The second plan goes to
-# a voltage that training never reached, and the band shows it.
+# a voltage that training never reached, where the band widens: the motor may saturate, as this one
+# does near a position of 1, or it may push on.
 
 # %%
 history, future = TEST[:10], TEST[10:]

@@ -110,3 +110,15 @@ def test_times_put_the_rows_in_order_and_stand_for_missing_steps():
 def test_times_that_are_no_steps_are_refused(last, message):
     with pytest.raises(zoo.DataError, match=message):
         fit(linear(20)[0].assign(t=[*range(19), last]), target="y", time="t")
+
+
+@pytest.mark.slow
+def test_draws_differ_on_what_a_control_does_beyond_its_training_range(tmp_path):
+    """The steady response to u is 10·u. Beyond the range it may be anything from none to double."""
+    table = disturbed(600)
+    fit(table, target="y", steps=30).save(tmp_path / "fit.zoo")
+    result, top = zoo.load(tmp_path / "fit.zoo"), table["u"].max()
+    inside, beyond = (result.simulate({"u": [u] * 60}, history=table) for u in (top, top + 3))
+    assert beyond.mean[-1] - inside.mean[-1] == pytest.approx(30, rel=0.15)
+    assert beyond.epistemic_std[-1] == pytest.approx(0.6 * 30, rel=0.2)
+    assert inside.epistemic_std[-1] < 3

@@ -133,6 +133,8 @@ class Layout:
     """For each column of labels, the inputs of which one is 1, unless its label is new."""
     lengths: tuple[int, ...] = ()
     """The steps in each sequence, if the rows are sequences laid end to end."""
+    control_range: tuple[tuple[float, ...], ...] = ()
+    """The least value of each of their controls, and the largest."""
     roles: tuple[str, ...] = ()
     """The fields of its batches beyond x and y."""
     rates: bool = False

@@ -1,7 +1,7 @@
 """Recurrent GP layers from controls to outcomes, as a network, with what sets their state."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,6 +15,7 @@ from zoo.data.batch import Weights
 from zoo.models.gp.layer import Conditional, SparseLayer
 from zoo.models.series.linear import MODES, LinearSystem, principal_modes
 from zoo.models.series.windows import lagged
+from zoo.predictive.posterior import even_normals
 
 
 class Steering(nn.Module):
@@ -198,6 +199,9 @@ _JOLT = 0.4
 """The deviation of the factor on a second run's start. More ties the swing harder to controls."""
 _UNLIMITED, _LEAST_LIMIT = 1e30, 3.0
 """Bounds on `Dynamics.limit`. A lower floor stops drift sooner, and real departures too."""
+_FAR_GAIN = 0.6
+"""The deviation of the factor on what a control does beyond its training range. Its 90% interval
+then runs from none, as when a motor saturates, to twice the linear system's response."""
 _CHUNK = 128
 """Steps simulated before their outputs are worked out. More are quicker and need more memory."""
 
@@ -220,6 +224,8 @@ class Dynamics(Network):
     """
 
     learning_rate, init_scale, has_paths = 0.04, 0.1, True
+    control_range: Sequence[Sequence[float]] = ()
+    """Beyond it, the draws differ on how far the linear system holds."""
     centre: Tensor
     spread: Tensor
     gain: Tensor
@@ -418,7 +424,24 @@ class Dynamics(Network):
         if mean:
             return {"quiet": self.offset.new_zeros(count)}
         gps = (*(layer.gp for layer in self.layers), self.output)
-        return {name: value for gp in gps for name, value in gp.draw_paths(count).items()}
+        paths = {name: value for gp in gps for name, value in gp.draw_paths(count).items()}
+        if self.control_range:
+            paths["far gain"] = _FAR_GAIN * even_normals(count, 1, torch.default_generator)
+        return paths
+
+    def _beyond_range(self, weights: Weights, x: Tensor) -> Tensor | float:
+        """Each draw's share of the linear response to controls outside their training range."""
+        if not (self.linear and self.control_range):
+            return 0.0
+        controls, outcomes = x[..., : self.linear.controls], x[..., self.controls :]
+        if controls.equal(inside := controls.clamp(*x.new_tensor(self.control_range))):
+            return 0.0
+        level = x.new_zeros(len(x), self.linear.outcomes)
+        whole, within = (
+            self.linear.forecast(torch.cat([each, outcomes], -1), level)
+            for each in (controls, inside)
+        )
+        return weights["far gain"].to(x)[..., None, None] * (whole - within)[:, self.lags :]
 
     def run_free(self, weights: Weights, x: Tensor, noise: Callable[..., Tensor]) -> Tensor:
         """Outputs (draws, runs, steps, outcomes) on whole functions, for windows (runs or 1, …).
@@ -426,7 +449,7 @@ class Dynamics(Network):
         `noise(*shape)` is (draws, runs, *shape). With no outcomes in the first `lags` rows, the
         start is like those of training.
         """
-        added = self._linear_part(weights, x)
+        added = self._linear_part(weights, x) + self._beyond_range(weights, x)
         if x[:, : self.lags, self.controls :].isnan().all():
             start = (self.usual_start + noise(MODES) @ self.start_modes).unflatten(2, self.shape)
             if self.linear:

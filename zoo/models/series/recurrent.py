@@ -336,7 +336,7 @@ class RecurrentGP(Recipe):
 
     def layout(self, x: Tensor, y: Tensor, lengths: list[int], units: Any) -> Layout:
         """For sequences of these lengths, end to end in x (steps, controls) and y."""
-        columns = y.shape[1]
+        columns, ends = y.shape[1], x.aminmax(dim=0) if x.numel() else ()
         return Layout(
             rows=len(y),
             inputs=(self.lags + self.horizon, x.shape[1] + columns),
@@ -345,6 +345,7 @@ class RecurrentGP(Recipe):
             units=tuple(units),
             missing=bool(y.isnan().any()),
             lengths=tuple(lengths),
+            control_range=tuple((*row.tolist(),) for row in ends),
         )
 
     def resolve_defaults(self, layout: Layout, compact: bool = False) -> Self:
@@ -358,6 +359,7 @@ class RecurrentGP(Recipe):
         outcomes, sizes = len(layout.families), (int(self.latent), int(self.inducing))
         controls, linear = layout.inputs[1] - outcomes, bool(self.linear)
         dynamics = Dynamics(controls, outcomes, self.layers, self.lags, *sizes, linear)
+        dynamics.control_range = layout.control_range if linear else ()
         return RecurrentModel(layout, dynamics, self.likelihood_for(layout), self.horizon)
 
     def build(self, x: Tensor, y: Tensor | None = None) -> RecurrentModel:
