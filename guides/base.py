@@ -71,6 +71,8 @@ class GlobalGuide:
 
     chain: Any = None
     """A sampler's draws, where they stand in for a fitted guide."""
+    needs_curvature = False
+    """Whether it trains as a point, which `set_curvature` then gives a spread."""
     is_prior = False
     """Whether it leaves the global sites to the model."""
 
@@ -121,6 +123,12 @@ class GlobalGuide:
 
     def set_curvature(self, fisher: Callable[..., Tensor], priors: Mapping[str, Any]) -> None:
         """Called after training. `fisher(point, unflatten)` is the likelihood's curvature."""
+
+    def rescale(self, factor: float) -> None:
+        """Multiply the deviations that the curvature gave."""
+
+    def forget_curvature(self) -> None:
+        """Undo `set_curvature`, to train further."""
 
 
 class Prior(GlobalGuide, PyroModule):

@@ -21,6 +21,8 @@ class GaussNewtonLaplace(GlobalGuide, AutoLaplaceApproximation):
     and predictions must go through the linearised network too.
     """
 
+    needs_curvature = True
+
     def set_curvature(self, fisher: Callable[..., Tensor], priors: Mapping[str, Any]) -> None:
         """Each prior counts as the Normal of equal variance, on the unconstrained scale."""
         precision = fisher(self.loc.detach(), self._by_site)
@@ -32,8 +34,10 @@ class GaussNewtonLaplace(GlobalGuide, AutoLaplaceApproximation):
         inverse = torch.linalg.solve_triangular(factor, identity, upper=False)
         self.register_buffer("scale_tril", inverse.T.flip(0, 1).to(self.loc).contiguous())
 
+    def rescale(self, factor: float) -> None:
+        self.scale_tril.mul_(factor)
+
     def forget_curvature(self) -> None:
-        """Become a point again, to train further."""
         self._buffers.pop("scale_tril", None)
 
     @property

@@ -3,12 +3,10 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import cast
 
 import torch
 from torch import Tensor
 
-from guides.laplace import GaussNewtonLaplace
 from zoo.core.handlers import traced
 from zoo.core.member import Member
 from zoo.core.program import Program
@@ -25,21 +23,13 @@ _HALVINGS = 6
 """Of the spread, that are tried. After so many it is as good as a point."""
 
 
-def is_laplace(member: Member) -> bool:
-    return isinstance(member.shared, GaussNewtonLaplace)
-
-
 def add_curvature(member: Member, data: Batch, kl_weight: float, spread: float) -> None:
     """Give its guide the Gauss-Newton curvature of the likelihood, and scale the result."""
     rows = past_backbone(member.model, data)
     with torch.no_grad():
         priors = traced(member.model, rows[:2])
     member.shared.set_curvature(partial(_fisher, member.model, rows, kl_weight), priors)
-    _rescale(member, spread)
-
-
-def _rescale(member: Member, factor: float) -> None:
-    cast(GaussNewtonLaplace, member.shared).scale_tril.mul_(factor)
+    member.shared.rescale(spread)
 
 
 @contextmanager
@@ -58,11 +48,11 @@ def as_normals(holdout: Holdout, widen: Tensor) -> Iterator[tuple[float, Tensor]
                 add_curvature(member, loop.data[kept], weight, spread)
         factor, widen = loop.ranks.first(partial(_widest_that_fits, holdout, widen))
         for member in loop.members:
-            _rescale(member, factor)
+            member.shared.rescale(factor)
         yield spread * factor, widen
     finally:
         for member in loop.members:
-            cast(GaussNewtonLaplace, member.shared).forget_curvature()
+            member.shared.forget_curvature()
 
 
 def _widest_that_fits(holdout: Holdout, widen: Tensor) -> tuple[float, Tensor]:
@@ -75,9 +65,9 @@ def _widest_that_fits(holdout: Holdout, widen: Tensor) -> tuple[float, Tensor]:
     for _ in range(tries):
         scores.append(holdout.score(widen))
         for member in holdout.loop.members:
-            _rescale(member, 0.5)
+            member.shared.rescale(0.5)
     for member in holdout.loop.members:
-        _rescale(member, 2.0**tries)
+        member.shared.rescale(2.0**tries)
     slack = EVIDENCE_NEEDED / sum(len(fold.rows) for fold in holdout.folds)
     least = max(score.log_density for score in scores) - slack
     at = next((at for at, score in enumerate(scores) if score.log_density >= least), 0)

@@ -20,7 +20,7 @@ from zoo.inference import devices
 from zoo.inference.checkpoint import Checkpoint, identity, start_together
 from zoo.inference.finishing import match_margins, pool
 from zoo.inference.holdout import Correction, Holdout, QuickHoldout
-from zoo.inference.laplace import add_curvature, is_laplace
+from zoo.inference.laplace import add_curvature
 from zoo.inference.loop import TrainingLoop
 from zoo.inference.pipeline import (
     MOST_HELD_OUT,
@@ -213,7 +213,7 @@ def _finished(
     """Complete the trained members. It may be begun again, if it is cut short."""
     members = list(loop.members)
     Correction.none(result.widen).apply(members)
-    for member in filter(is_laplace, members):
+    for member in members if members[0].shared.needs_curvature else ():
         with isolated(loop.next_seed()):
             # A sample of the rows stands for all of them.
             weight = loop.hyperparameters["kl_weight"] * (len(loop.data) / loop.loader.total)
@@ -251,7 +251,7 @@ def _settings(
         if settings.get(name) is None and (name in settings or name == "kl_weight" or value != 1):
             settings[name] = value if name == "kl_weight" else float(f"{value:.7g}")
     settings.setdefault("beta_nll", 0.0)
-    if is_laplace(loop.members[0]):
+    if loop.members[0].shared.needs_curvature:
         settings["laplace_spread"] = result.laplace_spread
     return settings | {
         **{name: value for name, value in spec.choice.options.items() if name in values},

@@ -16,7 +16,7 @@ from zoo.core.schedule import Schedule, cosine
 from zoo.errors import TrainingError
 from zoo.inference.checkpoint import Checkpoint, Progress, Round
 from zoo.inference.holdout import Correction, Holdout, Score
-from zoo.inference.laplace import as_normals, is_laplace
+from zoo.inference.laplace import as_normals
 from zoo.inference.loop import TrainingLoop
 from zoo.predictive.held_out import HeldOutPredictions
 
@@ -186,7 +186,7 @@ class _Run:
             gain = max(each.score for each in rounds) - earlier
         if self.holdout is None:
             return Result(None, self.progress.widen, [], gain, schedule.laplace_spread)
-        widen, laplace = self.progress.kept_widen, is_laplace(loop.updated()[0])
+        widen, laplace = self.progress.kept_widen, loop.updated()[0].shared.needs_curvature
         with as_normals(self.holdout, widen) if laplace else nullcontext((1.0, widen)) as found:
             predictions, widen = self.holdout.assess(found[1])
         return Result(predictions, widen, [each[:2] for each in rounds[1:]], gain, found[0])
