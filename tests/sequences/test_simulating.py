@@ -75,7 +75,9 @@ def test_diagnosis_plot_and_report(fitted, new, tmp_path):
     np.testing.assert_allclose(observed, table["y"][3:], rtol=1e-5)
     fitted.report(tmp_path / "page.html", table)
     assert "RecurrentGP" in (tmp_path / "page.html").read_text()
-    exported = fitted.to_arviz(table, draws=10)
+    (trained,) = fitted.schema.inputs.columns  # Beyond its range, the posterior is wide too.
+    within = table.assign(u=table["u"].clip(trained.low, trained.high))
+    exported = fitted.to_arviz(within, draws=10)
     prior, posterior = exported.prior_predictive["y"], exported.posterior_predictive["y"]
     # The prior lies round the linear system, so much of its spread is the noise.
     doubt, left = (float(own.var("draw", ddof=1).mean()) - NOISE**2 for own in (prior, posterior))
