@@ -227,6 +227,9 @@ def test_only_normalised_kernels_that_start_afresh_take_muons_steps(
     recipe = zoo.BNN(network=module, pretrained=pretrained)
     model = recipe.build(torch.rand(8, 1, 4, 4), torch.arange(8) % 2)
     assert model.schedule().muon == orthogonalised
+    flat = zoo.BNN(network=nn.Sequential(nn.Unflatten(1, (1, 4, 4)), module), pretrained=pretrained)
+    model = flat.build(torch.rand(8, 16), torch.arange(8) % 2)
+    assert model.schedule().muon == tuple(f"1.{name}" for name in orthogonalised)
 
 
 def test_batch_norm_keeps_the_variance_that_its_inputs_have_under_dropout():

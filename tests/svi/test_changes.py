@@ -57,6 +57,17 @@ def test_changing_numbers_share_one_graph(agree):
     assert agree(script) == 9
 
 
+def test_a_changing_float_keeps_its_digits_beside_data_in_double_precision(agree):
+    seconds = 1.7e9 + DATA.double()
+
+    def script(cls):
+        svi = build(cls, lambda data, origin: model((data - origin).float()))
+        for step in range(8):
+            yield svi.step(seconds, 1.7e9 + 0.25 * step)
+
+    assert agree(script) == 5
+
+
 def test_a_number_that_the_model_branches_on_gets_a_graph_per_value(agree):
     def script(cls):
         svi = build(cls, lambda data, phase: model(data, prior=3.0 if phase > 0 else -3.0))

@@ -7,6 +7,7 @@ from onnx import helper
 from torch import nn
 
 from zoo.compile.to_onnx import Graph
+from zoo.errors import DataError
 
 STEPS = {
     "elu": nn.ELU(),
@@ -35,3 +36,9 @@ def test_a_layer_keeps_its_options(name):
     session = onnxruntime.InferenceSession(model.SerializeToString())
     (found,) = session.run(None, {body.input[0].name: x.numpy()})
     torch.testing.assert_close(torch.from_numpy(found), step(x).detach())
+
+
+def test_an_average_with_a_divisor_of_its_own_is_refused():
+    pool = nn.AvgPool2d(2, divisor_override=3)
+    with pytest.raises(DataError, match="avg_pool2d"):
+        Graph().record(lambda x: [pool(x)], torch.randn(1, 2, 6, 6))

@@ -85,7 +85,8 @@ class Call:
     def inputs(self, lifted: Collection[int]) -> list[Tensor]:
         """The tensors, then the numbers at the `lifted` positions as tensors."""
         tensors = [tensor.contiguous() for tensor in self.tensors]
-        return tensors + [_as_tensor(self.numbers[position]) for position in lifted]
+        double = any(tensor.dtype is torch.float64 for tensor in tensors)
+        return tensors + [_as_tensor(self.numbers[position], double) for position in lifted]
 
     def rebuilt(self, inputs: Sequence[Tensor], lifted: Collection[int]) -> "Call":
         """A copy with `inputs` in place of the values they were made from."""
@@ -128,9 +129,11 @@ def _build(form: tuple[Any, ...], tensors: Iterator[Tensor], numbers: Iterator[A
     return made
 
 
-def _as_tensor(number: Any) -> Tensor:
-    whole = not isinstance(number, float) and isinstance(number, Integral)
-    return torch.scalar_tensor(number, dtype=torch.int64 if whole else None)
+def _as_tensor(number: Any, double: bool) -> Tensor:
+    """A float keeps all its digits if it may meet data in double precision."""
+    if not isinstance(number, float) and isinstance(number, Integral):
+        return torch.scalar_tensor(int(number), dtype=torch.int64)
+    return torch.scalar_tensor(number, dtype=torch.float64 if double else None)
 
 
 Slot = tuple[Any, Any]

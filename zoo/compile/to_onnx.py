@@ -286,7 +286,8 @@ class Graph(Watcher):
                 shape = {"kernel_shape": size, "strides": strides or size, "pads": 2 * pads}
                 if name == "avg_pool2d":
                     shape |= {"ceil_mode": any(more[:1]), "count_include_pad": all(more[1:2])}
-                    return self.node("AveragePool", self._name(x), **shape)
+                    own_divisor = any(more[2:])
+                    return None if own_divisor else self.node("AveragePool", self._name(x), **shape)
                 shape |= {"ceil_mode": any(more[1:]), "dilations": more[0] if more else [1, 1]}
                 return self.node("MaxPool", self._name(x), **shape)
             case "constant_pad_nd", (pads, *value):

@@ -36,8 +36,10 @@ _BYTES_PER_PARAMETER = 40
 DRAWS_AXIS = -4
 """Of the plate over draws, to the left of any plates that hold global sites."""
 
-_TRACKED_ROWS, _TRACKED_BATCH = 1024, 64
-"""That set batch normalisation's statistics, and that share a draw. More rows are steadier."""
+REFRESHING_ROWS = 1024
+"""The training rows that `Member.refresh` takes its statistics from. More are steadier."""
+_ROWS_PER_DRAW = 64
+"""Of those, for batch normalisation. Fewer give more draws, and noisier batches."""
 
 _serial = itertools.count()
 
@@ -98,7 +100,7 @@ class Member(PyroModule):
         for network in self.model.modules():
             if isinstance(network, BayesianModule) and network.is_normalised:
                 with network.tracking(), temporarily(self.train, True, False):
-                    for numbers in torch.arange(_TRACKED_ROWS).split(_TRACKED_BATCH):
+                    for numbers in torch.arange(REFRESHING_ROWS).split(_ROWS_PER_DRAW):
                         terms(self.model, self.guide, rows[numbers % len(rows)])
 
 

@@ -108,7 +108,8 @@ def at_most(most: int, rows: Any) -> Any:
     if (step := 1 + len(rows) // most) == 1:
         return rows
     starts = np.arange(0, len(rows), step)
-    return rows[np.random.default_rng(0).integers(starts, (starts + step).clip(max=len(rows)))]
+    picked = np.random.default_rng(0).integers(starts, (starts + step).clip(max=len(rows)))
+    return rows.iloc[picked] if isinstance(rows, pd.DataFrame) else rows[picked]
 
 
 def without_labels(data: Any) -> Any:

@@ -5,6 +5,8 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
+from zoo.data.frames import at_most
+
 Weights = np.ndarray | None
 
 
@@ -65,7 +67,7 @@ def concordance(risk: np.ndarray, y: np.ndarray, event: np.ndarray, weights: np.
     This is Harrell's C. Beyond 5,000 events, an even sample of them is paired with every row.
     """
     first, right, pairs = np.flatnonzero(event), 0.0, 0.0
-    for at in first[:: 1 + len(first) // 5000]:
+    for at in at_most(5000, first):
         later = weights[at] * weights * ((y > y[at]) | ((y == y[at]) & ~event))
         right, pairs = right + later @ (np.sign(risk[at] - risk) + 1) / 2, pairs + later.sum()
     return float(right / pairs) if pairs else np.nan

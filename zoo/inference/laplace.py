@@ -1,6 +1,6 @@
 """Completing a Laplace approximation, which trains as a point and predicts as a Normal."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 
@@ -12,6 +12,8 @@ from zoo.core.member import Member
 from zoo.core.program import Program
 from zoo.data.batch import Batch, Weights
 from zoo.inference.holdout import EVIDENCE_NEEDED, Holdout
+from zoo.inference.loop import TrainingLoop
+from zoo.predictive.held_out import HeldOutPredictions
 from zoo.predictive.posterior import past_backbone
 from zoo.runtime.isolation import isolated
 
@@ -23,36 +25,45 @@ _HALVINGS = 6
 """Of the spread, that are tried. After so many it is as good as a point."""
 
 
-def add_curvature(member: Member, data: Batch, kl_weight: float, spread: float) -> None:
-    """Give its guide the Gauss-Newton curvature of the likelihood, and scale the result."""
-    rows = past_backbone(member.model, data)
+def add_curvature(
+    loop: TrainingLoop, member: Member, sample: Batch, count: float, spread: float
+) -> None:
+    """Give its guide the Gauss-Newton curvature of the likelihood, and scale the result.
+
+    The sample stands for all of the `count` rows that the member trained on.
+    """
+    rows = past_backbone(member.model, sample)
+    kl_weight = loop.hyperparameters["kl_weight"] * (len(sample) / count)
     with torch.no_grad():
         priors = traced(member.model, rows[:2])
     member.shared.set_curvature(partial(_fisher, member.model, rows, kl_weight), priors)
     member.shared.rescale(spread)
 
 
-@contextmanager
-def as_normals(holdout: Holdout, widen: Tensor) -> Iterator[tuple[float, Tensor]]:
-    """Within, each member has the curvature of its training rows, to be judged as it will predict.
-
-    It yields their spread, and the factor that their noise then needs.
-    """
+def assess_as_normals(holdout: Holdout, widen: Tensor) -> tuple[HeldOutPredictions, Tensor, float]:
+    """`Holdout.assess` for members that are judged as they will predict, and their spread."""
     loop, spread = holdout.loop, holdout.schedule.laplace_spread
     try:
         for member, kept, count in zip(
             loop.members, loop.loader.rows, loop.loader.counts, strict=True
         ):
-            with isolated(0):  # A sample of the rows stands for all of them.
-                weight = loop.hyperparameters["kl_weight"] * len(kept) / count
-                add_curvature(member, loop.data[kept], weight, spread)
+            with isolated(0):
+                add_curvature(loop, member, loop.data[kept], count, spread)
         factor, widen = loop.ranks.first(partial(_widest_that_fits, holdout, widen))
-        for member in loop.members:
-            member.shared.rescale(factor)
-        yield spread * factor, widen
+        with _rescaled(loop.members, factor):
+            return *holdout.assess(widen), spread * factor
     finally:
         for member in loop.members:
             member.shared.forget_curvature()
+
+
+@contextmanager
+def _rescaled(members: Sequence[Member], factor: float) -> Iterator[None]:
+    for member in members:
+        member.shared.rescale(factor)
+    yield
+    for member in members:
+        member.shared.rescale(1 / factor)
 
 
 def _widest_that_fits(holdout: Holdout, widen: Tensor) -> tuple[float, Tensor]:
@@ -61,17 +72,14 @@ def _widest_that_fits(holdout: Holdout, widen: Tensor) -> tuple[float, Tensor]:
     A tuned prior is as wide as suits the mode. A classifier that separates its rows then has almost
     no curvature, and draws from so wide a Normal are hardly better than guesses.
     """
-    tries, scores = 1 + _HALVINGS * ("prior_scale" in holdout.schedule.tuned), []
-    for _ in range(tries):
-        scores.append(holdout.score(widen))
-        for member in holdout.loop.members:
-            member.shared.rescale(0.5)
-    for member in holdout.loop.members:
-        member.shared.rescale(2.0**tries)
+    scores = {}
+    for halvings in range(1 + _HALVINGS * ("prior_scale" in holdout.schedule.tuned)):
+        with _rescaled(holdout.loop.members, factor := 0.5**halvings):
+            scores[factor] = holdout.score(widen)
     slack = EVIDENCE_NEEDED / sum(len(fold.rows) for fold in holdout.folds)
-    least = max(score.log_density for score in scores) - slack
-    at = next((at for at, score in enumerate(scores) if score.log_density >= least), 0)
-    return 0.5**at, scores[at].widen
+    least = max(score.log_density for score in scores.values()) - slack
+    factor = max((each for each in scores if scores[each].log_density >= least), default=1.0)
+    return factor, scores[factor].widen
 
 
 def _fisher(

@@ -9,7 +9,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from zoo.compile import noise
-from zoo.core.member import Member, Terms
+from zoo.core.member import REFRESHING_ROWS, Member, Terms
 from zoo.data.rows import Loader, RowSource
 from zoo.errors import DataError, TrainingError, notify
 from zoo.inference.step import Gradient, State, Step, corrected, flatten, groups_of, load, make_step
@@ -210,7 +210,7 @@ class TrainingLoop:
                 buffer.fill_(self.hyperparameters[name])
             if refresh:
                 with isolated(0), torch.no_grad():
-                    rows = trained_on[torch.randperm(len(trained_on))[:1024]]
+                    rows = trained_on[torch.randperm(len(trained_on))[:REFRESHING_ROWS]]
                     member.refresh(self.data[rows])
         return self.members
 

@@ -215,9 +215,7 @@ def _finished(
     Correction.none(result.widen).apply(members)
     for member in members if members[0].shared.needs_curvature else ():
         with isolated(loop.next_seed()):
-            # A sample of the rows stands for all of them.
-            weight = loop.hyperparameters["kl_weight"] * (len(loop.data) / loop.loader.total)
-            add_curvature(member, loop.data, weight, result.laplace_spread)
+            add_curvature(loop, member, loop.data, loop.loader.total, result.laplace_spread)
     (Correction.of(start.members[0]) if start else Correction.by(result.widen)).apply(members)
     pool(members, loop.data, loop.loader.reduced)
     for member in members:

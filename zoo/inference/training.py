@@ -6,7 +6,6 @@ progress and the loop's state goes on exactly as the run would have.
 
 import math
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -16,7 +15,7 @@ from zoo.core.schedule import Schedule, cosine
 from zoo.errors import TrainingError
 from zoo.inference.checkpoint import Checkpoint, Progress, Round
 from zoo.inference.holdout import Correction, Holdout, Score
-from zoo.inference.laplace import as_normals
+from zoo.inference.laplace import assess_as_normals
 from zoo.inference.loop import TrainingLoop
 from zoo.predictive.held_out import HeldOutPredictions
 
@@ -186,10 +185,11 @@ class _Run:
             gain = max(each.score for each in rounds) - earlier
         if self.holdout is None:
             return Result(None, self.progress.widen, [], gain, schedule.laplace_spread)
-        widen, laplace = self.progress.kept_widen, loop.updated()[0].shared.needs_curvature
-        with as_normals(self.holdout, widen) if laplace else nullcontext((1.0, widen)) as found:
-            predictions, widen = self.holdout.assess(found[1])
-        return Result(predictions, widen, [each[:2] for each in rounds[1:]], gain, found[0])
+        if loop.updated()[0].shared.needs_curvature:
+            predictions, widen, spread = assess_as_normals(self.holdout, self.progress.kept_widen)
+        else:
+            (predictions, widen), spread = self.holdout.assess(self.progress.kept_widen), 1.0
+        return Result(predictions, widen, [each[:2] for each in rounds[1:]], gain, spread)
 
     def _refit(self) -> None:
         """Train on every row: one more cycle, or else the kept rounds again from the start."""

@@ -139,7 +139,7 @@ def _all_inputs(given: TrainingData, rest: Any) -> Tensor | None:
     """The distinct ones, if there are enough for a graph."""
     assert given.schema.inputs is not None
     known = given.rows.x.flatten(1)
-    rest = rest[:: 1 + len(rest) * max(known.shape[1], 512) // _MOST_CELLS]
+    rest = at_most(_MOST_CELLS // max(known.shape[1], 512), rest)
     try:
         with warnings.catch_warnings(action="ignore", category=Notice):  # of new labels
             x = torch.cat([known, torch.as_tensor(given.schema.inputs.features(rest)).flatten(1)])

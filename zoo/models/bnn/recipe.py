@@ -98,6 +98,9 @@ class BNNModel(NetworkProgram):
 
     def schedule(self) -> Schedule:
         usual = super().schedule()
+        if self.network.is_normalised:
+            kernels = tuple(site.name for site in self.network.sites if len(site.shape) == 4)
+            usual = replace(usual, muon=kernels, rate_factors=dict.fromkeys(kernels, _KERNEL_RATE))
         if self.vectorised and self.has_hidden_layers:
             return replace(usual, cheap_members=4)
         # A lone layer has one mode, and its steps are cheap enough to reach it.
@@ -119,14 +122,7 @@ class ImageModel(BNNModel):
         return replace(rows, x=self.augmentation(self.given(rows.x))) if self.augments else rows
 
     def schedule(self) -> Schedule:
-        sites = self.network.sites if self.network.is_normalised else []
-        kernels = tuple(site.name for site in sites if len(site.shape) == 4)
-        return replace(
-            super().schedule(),
-            augmentations=AMOUNTS if self._open else {},
-            rate_factors=dict.fromkeys(kernels, _KERNEL_RATE),
-            muon=kernels,
-        )
+        return replace(super().schedule(), augmentations=AMOUNTS if self._open else {})
 
     def hyperparameters(self) -> dict[str, Tensor]:
         amounts = dict(self.augmentation.named_buffers()) if self.augments else {}

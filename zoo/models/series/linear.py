@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from zoo.data.batch import Batch
+from zoo.data.frames import at_most
 from zoo.models.series.windows import filled, lagged
 
 MODES = 16
@@ -209,7 +210,7 @@ class LinearSystem(nn.Module):
         errors[0] -= _WORTH_WANDERING
         self.order[()], self.rate[()] = order, _RATES[int(errors.argmin())]
         starts = torch.cat([lagged(self._steps(series), self.lags) for series in sequences])
-        self.starts[:] = principal_modes(starts[:: 1 + count // 1000]).view_as(self.starts)
+        self.starts[:] = principal_modes(at_most(1000, starts)).view_as(self.starts)
         self.refit(sequences)
 
     def stand_back(self, horizon: int) -> None:

@@ -20,6 +20,7 @@ from zoo.core.program import LatentProgram, shortcut
 from zoo.core.schedule import Schedule
 from zoo.data import Schema
 from zoo.data.batch import Batch, Layout, Weights
+from zoo.data.frames import at_most
 from zoo.data.roles import refuse_roles
 from zoo.data.source import Source
 from zoo.errors import COUNT, NUMBER, DataError, one_of
@@ -202,8 +203,7 @@ class RecurrentModel(NetworkProgram, LatentProgram):
                 if isinstance(noise := family.log_noise, nn.Parameter):
                     start = (self.growth[0] / 4 + 1e-12).log() / 2
                     noise.data[:] = start if len(noise) > 1 else start.max()
-        windows = self.as_rows(rows).x
-        self.network.start_from(windows[:: 1 + len(windows) // 1000])
+        self.network.start_from(at_most(1000, self.as_rows(rows).x))
 
 
 def _columns(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
