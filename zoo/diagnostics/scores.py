@@ -5,8 +5,6 @@ from typing import Any
 import numpy as np
 from scipy.stats import mannwhitneyu
 
-from zoo.data.frames import at_most
-
 Weights = np.ndarray | None
 
 
@@ -64,10 +62,10 @@ def exceeds(higher: np.ndarray, lower: np.ndarray) -> float:
 def concordance(risk: np.ndarray, y: np.ndarray, event: np.ndarray, weights: np.ndarray) -> float:
     """Of pairs whose order is known, the share in which the smaller outcome had the higher risk.
 
-    This is Harrell's C. Beyond 5,000 events, an even sample of them is paired with every row.
+    This is Harrell's C. Beyond 5,000 events, a random sample of them is paired with every row.
     """
     first, right, pairs = np.flatnonzero(event), 0.0, 0.0
-    for at in at_most(5000, first):
+    for at in first[np.random.default_rng(0).permutation(len(first)) < 5000]:
         later = weights[at] * weights * ((y > y[at]) | ((y == y[at]) & ~event))
         right, pairs = right + later @ (np.sign(risk[at] - risk) + 1) / 2, pairs + later.sum()
     return float(right / pairs) if pairs else np.nan
