@@ -30,8 +30,11 @@ test-gpu: .venv/.installed-dev
 
 test-versions: test-lowest test-newest
 
-test-lowest test-newest: test-%: .venv/.installed-dev
-	bash .ci/versions $*
+test-lowest:
+	bash .ci/versions lowest
+
+test-newest: .venv/.installed-dev
+	bash .ci/versions newest
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -1,8 +1,13 @@
+import gc
 import os
 
 import pyro
 import pytest
 import torch
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Every full collection would otherwise walk all that the libraries imported.
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -91,6 +91,7 @@ def test_a_loader_gives_its_batch_size_and_only_its_samplers_rows():
     assert set(data.reads) == set(range(50, 120)) and result.settings["batch_size"] == 9
 
 
+@pytest.mark.slow
 def test_transforms_run_afresh_in_each_pass():
     """Fresh noise of equal variance halves the slope. One reading of ten rows misses that."""
     x = np.tile([-1.0, 1.0], 5)

@@ -107,6 +107,7 @@ def test_too_few_people_are_refused():
         described(animals(5))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [zoo.VAE(), zoo.GPLVM()], ids=["vae", "gplvm"])
 def test_an_unseen_label_stops_no_batch(model):
     result, new = brief(model, "map", animals(60), steps=5), animals(3, seed=1)

@@ -144,6 +144,7 @@ def sentences(rows=240):
     return {"input_ids": ids, "attention_mask": mask}, ids[:, :2].amax(1) % 3
 
 
+@pytest.mark.slow
 def test_an_attention_network_learns_from_dicts_and_reloads(tmp_path):
     inputs, labels = sentences()
     examples = Made(240, lambda at: {k: v[at] for k, v in inputs.items()} | {"labels": labels[at]})

@@ -79,6 +79,7 @@ def test_gaps_count_where_the_model_puts_them():
     assert (family.scores.diff() > 0).all()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("guide", ["mean-field", "laplace-approximation"])
 def test_a_fits_samples_have_each_columns_distribution_however_short_it_was(guide):
     table = pd.DataFrame(COLUMNS)

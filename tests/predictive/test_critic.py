@@ -27,6 +27,7 @@ def agreement(rows):
     return ((rows["amount"] % 2 == 1) == (rows["odd"] == "yes")).mean()
 
 
+@pytest.mark.slow
 def test_samples_gain_the_dependence_that_the_networks_missed(table, fit):
     plain = brief(zoo.VAE(critic=False), "map", table, steps=20)
     assert fit.settings["critic"] and not plain.settings["critic"]

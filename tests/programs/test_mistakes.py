@@ -32,6 +32,7 @@ def converting(y):
     pyro.sample("y", dist.Normal(centre, scale), obs=y)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "guide"), [(branching, "mean-field"), (converting, "nuts")])
 def test_an_untraceable_model_fits_with_one_notice(model, guide):
     options = {"members": 2} if guide == "nuts" else {}

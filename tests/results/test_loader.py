@@ -9,6 +9,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import zoo
+from tests.grid import quick_with
 from tests.results.make_fixtures import FOLDER, VARIANTS, answers
 from zoo.core.member import MemberSpec
 from zoo.models import RECIPES
@@ -83,7 +84,7 @@ def test_any_cut_or_changed_byte_is_refused_or_harmless(path, data):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("model", RECIPES)
+@quick_with("model", RECIPES, RECIPES.keys() - {"recurrent-gp"})
 @given(st.data())
 @seeded
 def test_any_value_in_the_description_loads_or_is_refused(path, model, data):

@@ -65,6 +65,7 @@ def test_a_share_that_keeps_close_to_its_top_stays_under_it(top, digits, skew):
     assert ahead.mean.mean() == pytest.approx(value.mean(), abs=value.std() / 2)
 
 
+@pytest.mark.slow
 def test_a_series_that_merely_comes_near_100_may_pass_it():
     value = np.random.default_rng(0).normal(90, 3, 365)
     ahead = series(pd.date_range("2019", periods=365), value).forecast(30)
@@ -256,6 +257,7 @@ def test_a_fit_that_cannot_follow_the_season_fails_its_diagnosis():
     assert "last season" in diagnosis["signal"].message and not diagnosis.ok
 
 
+@pytest.mark.slow
 def test_a_shock_that_series_share_is_no_season_for_them_to_borrow():
     """Without a season, 60% or more of the chance coefficients go. A real one stays whole."""
     rng, table = np.random.default_rng(0), stores(12, 60)[0]

@@ -131,6 +131,7 @@ def test_without_torchscript_the_fit_is_the_same_and_says_nothing(monkeypatch):
     np.testing.assert_allclose(without.predict(X).mean, usual.predict(X).mean, rtol=1e-4)
 
 
+@pytest.mark.slow
 def test_one_row_gets_the_answer_that_it_has_among_many_and_follows_an_edit():
     table = pd.DataFrame(X, columns=["a", "b"])
     result = fit(zoo.BNN(process=False), "auto", table, Y, steps=20)

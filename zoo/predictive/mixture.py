@@ -1,5 +1,6 @@
 """A predictive distribution for some rows: an equal mixture over weight draws and latents."""
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -15,6 +16,8 @@ from zoo.runtime.isolation import cached_property
 
 _START_KNOTS, _SPLITS = (-9, -6, -4, -2.5, -1.5, -0.7, 0, 0.7, 1.5, 2.5, 4, 6, 9), 80
 """Where the integral of the CRPS starts, and how often it is refined. Each costs one CDF."""
+_EXACT_ENOUGH = 1e-5
+"""The relative error at which it stops sooner, as it does once small counts are all knots."""
 _MOST_WHOLE = 2.0**61
 """A quantile of whole numbers goes no further, so that their differences fit in 64 bits."""
 
@@ -216,13 +219,16 @@ class Mixture:
         knots = torch.stack([*start, y.nan_to_num()]).sort(0).values
         values = torch.stack([integrand(t) for t in knots], 1)
         left, right = values[[0, 2], :-1], values[:2, 1:]
-        for _ in range(_SPLITS):
-            worst = (right - left).prod(0).abs().argmax(0).expand(2, 1, *y.shape)
+        for splits in itertools.count():
+            total = ((right[0] - left[0]) * (right[1] + left[1])).sum(0) / 2
+            errors = (right - left).prod(0).abs()
+            if splits == _SPLITS or not (errors.sum(0) > _EXACT_ENOUGH * total).any():
+                break
+            worst = errors.argmax(0).expand(2, 1, *y.shape)
             ends = left.gather(1, worst), right.gather(1, worst)
             middle = integrand(snapped((ends[0][0, 0] + ends[1][0, 0]) / 2))[:, None]
             left = torch.cat([left, middle[[0, 2]]], 1)
             right = torch.cat([right.scatter(1, worst, middle[:2]), ends[1]], 1)
-        total = ((right[0] - left[0]) * (right[1] + left[1])).sum(0) / 2
         return total.where(~y.isnan(), y)
 
     def sample(self, draw: Tensor) -> Tensor:

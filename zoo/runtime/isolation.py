@@ -147,6 +147,11 @@ def tensors_in(values: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in tensors_in(item)] if nested else []
 
 
+@functools.cache
+def _argument_names(func: Any) -> tuple[str, ...]:
+    return tuple(argument.name for argument in func._schema.arguments)
+
+
 class Allowance(Watcher):
     """Raise `refusal` once tensors made from bare sizes would pass `values` in all.
 
@@ -159,8 +164,7 @@ class Allowance(Watcher):
         self._refusal = refusal
 
     def dispatch(self, func: Any, /, *args: Any, **kwargs: Any) -> Any:
-        names = (argument.name for argument in func._schema.arguments)
-        given = dict(zip(names, args, strict=False)) | kwargs
+        given = dict(zip(_argument_names(func), args, strict=False)) | kwargs
         size = given.get("size")
         asked = abs(math.prod(size)) if isinstance(size, list | tuple) else 0
         if func.overloadpacket is torch.ops.aten.eye:
