@@ -121,10 +121,12 @@ def fit(
         `DataLoader`. Your own network may also take a dict of arrays.
     y, target: the outcome, as values or as columns of `data`. A VAE needs none.
     drop, types: columns to ignore, and kinds ("number", "category", "date") to insist on.
-    sample_weight, exposure, event, group, time: each a column's name, or a value for each row. The
-        row counts this many times; its expected outcome is in proportion to this; 1 if its outcome
-        was seen and 0 if that is a lower bound; rows that share this have a partly pooled effect
-        and are held out together; held-out rows are later in this than the rows that they judge.
+    sample_weight: how many times each row counts. Like the next four, it is a column's name or a
+        value for each row.
+    exposure: an amount, such as time at risk, to which the expected outcome is proportional.
+    event: 1 if the outcome was seen, and 0 if it is censored and so only a lower bound.
+    group: rows of one group share a partly pooled effect, and are held out together.
+    time: when each row was observed. Held-out rows are then later than the training rows.
     steps: None stops when held-out rows stop improving.
     kl_weight: multiplies the KL of the weights. At 1 the objective is the ELBO.
     members: how many guides are trained independently and mixed.
