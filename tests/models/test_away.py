@@ -204,3 +204,18 @@ def test_an_input_that_training_never_lacked_is_integrated_over(recipe, guide):
     assert result.evaluate(new)["rmse"] < 1.35
     beside = result.predict(pd.concat([table[:3], new[:3]])).std
     assert beside == pytest.approx([*result.predict(table[:3]).std, *found.std[:3]], rel=1e-3)
+
+
+@pytest.mark.slow
+def test_on_a_clean_table_the_process_leaves_ordinary_rows_their_accuracy():
+    x = np.random.default_rng(0).uniform(-1, 1, (2500, 4))
+    y = np.abs(x).sum(1)
+    result = fit(zoo.BNN(likelihood="normal"), "auto", x[:2000], y[:2000], steps=400)
+    among = result.predict(x[2000:])
+    far = result.predict(np.full((1, 4), 3.0))
+    assert far.epistemic_std[0] > 20 * among.std.mean()
+    for member in result._record.members:
+        member.model.process.active.fill_(False)
+    alone = result.predict(x[2000:])
+    joined, plain = (np.std(each.mean - y[2000:]) for each in (among, alone))
+    assert joined < 1.07 * plain

@@ -92,7 +92,7 @@ class Process(nn.Module):
     gain: Tensor
     """With `offset`, maps g to the likelihood's arguments."""
     usual: Tensor
-    """The variance that most held-out rows stay under. It is zero until the GP is fitted."""
+    """Where novelty begins: a variance that most held-out rows stay under. Zero until fitted."""
     share: Tensor
     """π, for each of the likelihood's arguments."""
     active: Tensor

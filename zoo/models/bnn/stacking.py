@@ -11,7 +11,7 @@ from zoo.core.member import Member
 from zoo.core.schedule import Schedule
 from zoo.data.batch import Batch
 from zoo.inference.finishing import mean_outputs
-from zoo.inference.holdout import Correction, Holdout, QuickHoldout, hold_out
+from zoo.inference.holdout import EVIDENCE_NEEDED, Correction, Fold, Holdout, QuickHoldout, hold_out
 from zoo.inference.loop import TrainingLoop
 from zoo.likelihoods.likelihood import Likelihood
 from zoo.models.bnn.process import Marginals, Process, minimise
@@ -21,7 +21,10 @@ from zoo.runtime.isolation import isolated
 _MOST_ROWS, _JUDGING_ROWS = 5000, 800
 """That the GP is conditioned on, and held out from it. More are slower, and gain little."""
 _USUAL = 0.8
-"""The quantile of held-out variances where novelty begins. Lower widens more ordinary rows."""
+"""The quantile of held-out variances where novelty may begin. Lower widens more ordinary rows."""
+_MOST_COST, _LATER = 0.005, 1.5
+"""The nats a row that novelty may cost on held-out rows, and the factor by which its start moves
+until it does not. A higher cost widens intervals sooner, and blurs the means of a clean table."""
 _NODES = 6
 """Values of g that a held-out density is averaged over. More are exacter, and slower."""
 _LOGITS = 5.0
@@ -129,12 +132,32 @@ def _share(network: Tensor, process: Tensor, counts: Tensor) -> Tensor:
     return ((mixed.mT @ counts).softmax(0) * grid[:, 0]).sum(0).square()
 
 
+def _delay_novelty(members: Sequence[Member], novel: Sequence[Fold], rows: float) -> None:
+    """Raise the variance at which novelty begins, until it does the held-out rows little harm.
+
+    On a table with almost no noise the network may err a hundredth as much as the GP. Leaning on
+    the GP at all then spoils the `novel` ones among these `rows`, which are ordinary rows too.
+    """
+
+    def score(usual: float) -> Tensor:
+        for member in members:
+            member.model.process.usual.fill_(usual)
+        with isolated(0):
+            each = [quick_posterior(some[:1], 8).log_prob(held) for some, held in novel]
+        return torch.cat(each).nan_to_num(-1e6) @ torch.cat([held.counts() for _, held in novel])
+
+    usual = float(members[0].model.process.usual)
+    least = score(math.inf) - EVIDENCE_NEEDED - _MOST_COST * rows
+    while score(usual) < least:
+        usual *= _LATER
+
+
 class StackedHoldout(Holdout):
     """Each fold is judged with a GP that, like the fold's networks, has not seen its rows."""
 
     @torch.no_grad()
     def assess(self, widen: Tensor) -> tuple[HeldOutPredictions, Tensor]:
-        members, scores = self.loop.members, []
+        members, scores, novel = self.loop.members, [], []
         Correction.by(widen).apply(members)
         with isolated(0):
             stacking = Stacking(members[0], self.loop.data)
@@ -148,7 +171,10 @@ class StackedHoldout(Holdout):
                 g = process.marginals(rows.x)
                 beside = stacking.log_density(process.offset, process.gain, g, rows.y)
                 scores.append((alone, beside, rows.counts()))
-            share = _share(*map(torch.cat, zip(*scores, strict=True)))[stacking.columns]
+                if (unusual := g.variance > process.usual).any():
+                    novel.append(Fold(some, rows[unusual]))
+            alone, beside, counts = map(torch.cat, zip(*scores, strict=True))
+            share = _share(alone, beside, counts)[stacking.columns]
         # An update holds out too few rows to tell, and a GP of draws has nothing of its own to add.
         if self.schedule.seen_rows or stacking.likelihood.reads_rows:
             share = process.share.clone()
@@ -156,6 +182,8 @@ class StackedHoldout(Holdout):
             member.model.process.share[:] = share
             member.model.process.active.fill_(True)
         try:
+            if novel:
+                _delay_novelty(members, novel, float(counts.sum()))
             return super().assess(widen)
         finally:
             for member in members:
