@@ -1,6 +1,6 @@
-import multiprocessing
 import os
-from concurrent.futures import ProcessPoolExecutor
+import subprocess
+import sys
 from pathlib import Path
 
 import jupytext
@@ -33,26 +33,16 @@ OWN_DATA["04-gplvm"] = OWN_DATA["04"] + "\nMODEL = zoo.GPLVM()"
 pytestmark = pytest.mark.slow
 
 
-# Each script has a process of its own, forked from one that has imported the libraries.
-PROCESSES = multiprocessing.get_context("forkserver")
-PROCESSES.set_forkserver_preload(["matplotlib.figure", "sklearn.ensemble", "zoo.fitting"])
-AS_A_SCRIPT = """
-import contextlib, os, runpy, warnings
-os.environ.update(environment, ZOO_TINY="1")
-os.chdir(folder)
-import matplotlib
-matplotlib.use("Agg")
-warnings.simplefilter("error")
-with open("printed.txt", "w", encoding="utf-8") as printed, contextlib.redirect_stdout(printed):
-    runpy.run_path(str(script), run_name="__main__")
-"""
-
-
 def assert_runs(script, folder):
-    names = {"script": script, "folder": folder, "environment": dict(os.environ)}
-    with ProcessPoolExecutor(1, PROCESSES) as process:
-        process.submit(exec, AS_A_SCRIPT, names).result()
-    assert "Diagnosis:" in (folder / "printed.txt").read_text("utf-8")
+    run = subprocess.run(
+        [sys.executable, "-W", "error", script],
+        cwd=folder,
+        env=os.environ | {"ZOO_TINY": "1", "MPLBACKEND": "Agg"},
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 0, run.stderr
+    assert "Diagnosis:" in run.stdout
     assert list(folder.glob("*.png"))
 
 
